@@ -1,0 +1,59 @@
+package perf
+
+import (
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// info is how a metric appears in Prometheus. Metrics that share a name differ in their label.
+type info struct {
+	name, help   string
+	label, value string
+	gauge        bool
+	seconds      bool // counted in nanoseconds
+}
+
+func (i *info) desc() *prometheus.Desc {
+	var labels prometheus.Labels
+	if i.label != "" {
+		labels = prometheus.Labels{i.label: i.value}
+	}
+	return prometheus.NewDesc("rdmamsgr_"+i.name, i.help, nil, labels)
+}
+
+// Describe implements prometheus.Collector.
+func (s *Set) Describe(ch chan<- *prometheus.Desc) {
+	for m := range numMetrics {
+		ch <- m.info().desc()
+	}
+	for t := range numTimings {
+		ch <- timingTable[t].desc()
+	}
+}
+
+// Collect implements prometheus.Collector.
+func (s *Set) Collect(ch chan<- prometheus.Metric) {
+	for m, count := range s.Snapshot() {
+		i, kind, value := Metric(m).info(), prometheus.CounterValue, float64(count)
+		if i.gauge {
+			kind = prometheus.GaugeValue
+		}
+		if i.seconds {
+			value = time.Duration(count).Seconds()
+		}
+		ch <- prometheus.MustNewConstMetric(i.desc(), kind, value)
+	}
+	for t := range numTimings {
+		h := &s.timings[t]
+		var total uint64
+		buckets := make(map[float64]uint64, numBuckets)
+		for b := range numBuckets {
+			total += h.buckets[b].Load()
+			buckets[(firstBucket << b).Seconds()] = total
+		}
+		total += h.buckets[numBuckets].Load()
+		sum := time.Duration(h.sum.Load()).Seconds()
+		ch <- prometheus.MustNewConstHistogram(timingTable[t].desc(), total, sum, buckets)
+	}
+}
