@@ -2,10 +2,8 @@
 package config
 
 import (
-	"cmp"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -57,31 +55,29 @@ type Config struct {
 
 // Resolve returns c with its defaults filled in, or an error that names each bad setting.
 func (c Config) Resolve() (Config, error) {
-	c.MemoryBudget = cmp.Or(c.MemoryBudget, 256*MiB)
-	c.Shards = cmp.Or(c.Shards, 1)
-	c.ReadyQPs = cmp.Or(c.ReadyQPs, 4)
-	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 10*time.Second)
-	c.MaxHandshakes = cmp.Or(c.MaxHandshakes, 1024)
-
-	errs := []error{
-		within("Transport", c.Transport, Auto, TCP),
-		within("MemoryBudget", c.MemoryBudget, MiB, 1024*GiB),
-		within("Shards", c.Shards, 1, 64),
-		within("ReadyQPs", c.ReadyQPs, -1, 1024),
-		within("TrafficClass", c.TrafficClass, 0, 255),
-		within("ServiceLevel", c.ServiceLevel, 0, 15),
-		within("HandshakeTimeout", c.HandshakeTimeout, time.Millisecond, time.Hour),
-		within("MaxHandshakes", c.MaxHandshakes, 1, 1<<20),
-	}
+	err := resolveAll(c.settings())
 	if c.NoSHM && c.Transport == SHM {
-		errs = append(errs, errors.New("config: NoSHM contradicts Transport shm; drop one of them"))
+		err = errors.Join(err, errors.New("config: NoSHM (no_shm) contradicts the transport shm; drop one of them"))
 	}
-	return c, errors.Join(errs...)
+	return c, err
 }
 
-func within[T cmp.Ordered](name string, value, least, most T) error {
-	if value < least || value > most {
-		return fmt.Errorf("config: %s is %v; allowed are %v to %v", name, value, least, most)
+// settings has a row for each field that text can express. Numbers are default, least and most.
+func (c *Config) settings() []setting {
+	return []setting{
+		transport("Transport", "transport", &c.Transport, "auto (shm, else verbs, else TCP), or one of verbs, shm and tcp, which never fall back"),
+		toggle("NoSHM", "no_shm", &c.NoSHM, "keep auto from choosing shared memory"),
+		toggle("Insecure", "insecure", &c.Insecure, "allow addresses other than loopback without TLS"),
+		toggle("Ceph", "ceph", &c.Ceph, "let listeners accept Ceph's own TCP and RDMA clients too"),
+		size("MemoryBudget", "memory_budget", &c.MemoryBudget, 256*MiB, MiB, TiB, "the bound on rings, registered memory and pool buffers together"),
+		toggle("DebugBuffers", "debug_buffers", &c.DebugBuffers, "make use of a released pool buffer fault, and report leaked ones"),
+		word("Device", "device", &c.Device, "use only this RDMA device, instead of the one that the route leads to"),
+		count("Shards", "shards", &c.Shards, 1, 1, 64, "independently polled queue sets for each device"),
+		count("ReadyQPs", "ready_qps", &c.ReadyQPs, 4, -1, 1024, "fresh queue pairs that each shard of a NIC keeps for new streams"),
+		count("TrafficClass", "traffic_class", &c.TrafficClass, 0, 0, 255, "the IP traffic class of RDMA packets: the DSCP times four"),
+		count("ServiceLevel", "service_level", &c.ServiceLevel, 0, 0, 15, "the InfiniBand service level"),
+		toggle("NoSpin", "no_spin", &c.NoSpin, "sleep at once when waiting, which trades latency for CPU time"),
+		duration("HandshakeTimeout", "handshake_timeout", &c.HandshakeTimeout, 10*time.Second, time.Millisecond, time.Hour, "the bound on setting up one stream or session"),
+		count("MaxHandshakes", "max_handshakes", &c.MaxHandshakes, 1024, 1, 1<<20, "connections of one listener that are not yet accepted"),
 	}
-	return nil
 }

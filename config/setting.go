@@ -1,0 +1,124 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// setting is all that is known of one field: its names, its default, what it allows and its text
+// form. Validation, files, the environment, flags and docs/config.md all follow from it.
+type setting struct {
+	field   string // in Go
+	key     string // in a file
+	help    string
+	kind    string // the placeholder in a command's help
+	allowed string
+
+	parse   func(text string) bool // stores text if it is allowed
+	resolve func() bool            // fills in the default, and reports whether the value is allowed
+	text    func() string
+}
+
+func (s *setting) flagName() string { return strings.ReplaceAll(s.key, "_", "-") }
+func (s *setting) envName() string  { return envPrefix + strings.ToUpper(s.key) }
+
+func ranged[T cmp.Ordered](value *T, preset, least, most T, parse func(string) (T, error)) setting {
+	var zero T
+	valid := func(v T) bool { return least <= v && v <= most }
+	return setting{
+		allowed: fmt.Sprintf("%v to %v", least, most),
+		text:    func() string { return fmt.Sprint(*value) },
+		resolve: func() bool {
+			*value = cmp.Or(*value, preset)
+			return valid(*value)
+		},
+		parse: func(text string) bool {
+			v, err := parse(text)
+			// In the struct a zero stands for the default, which is not what a typed 0 asks for.
+			if err != nil || !valid(v) || v == zero && preset != zero {
+				return false
+			}
+			*value = v
+			return true
+		},
+	}
+}
+
+func (s setting) named(kind, field, key, help string) setting {
+	s.kind, s.field, s.key, s.help = kind, field, key, help
+	return s
+}
+
+func count(field, key string, value *int, preset, least, most int, help string) setting {
+	s := ranged(value, preset, least, most, strconv.Atoi)
+	if least < 0 && preset != 0 {
+		s.allowed = fmt.Sprintf("1 to %d, or %d for none", most, least)
+	}
+	return s.named("int", field, key, help)
+}
+
+func size(field, key string, value *Size, preset, least, most Size, help string) setting {
+	return ranged(value, preset, least, most, func(text string) (s Size, err error) {
+		err = s.UnmarshalText([]byte(text))
+		return s, err
+	}).named("size", field, key, help)
+}
+
+func duration(field, key string, value *time.Duration, preset, least, most time.Duration, help string) setting {
+	s := ranged(value, preset, least, most, func(text string) (time.Duration, error) {
+		return time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
+	})
+	s.allowed += ", with a unit"
+	return s.named("duration", field, key, help)
+}
+
+func transport(field, key string, value *Transport, help string) setting {
+	s := ranged(value, Auto, Auto, TCP, func(text string) (t Transport, err error) {
+		err = t.UnmarshalText([]byte(text))
+		return t, err
+	})
+	s.allowed = transportNames
+	return s.named("name", field, key, help)
+}
+
+func toggle(field, key string, value *bool, help string) setting {
+	return setting{
+		allowed: "true or false",
+		text:    func() string { return strconv.FormatBool(*value) },
+		resolve: func() bool { return true },
+		parse: func(text string) bool {
+			switch strings.ToLower(text) {
+			case "true", "yes", "on", "1":
+				*value = true
+			case "false", "no", "off", "0":
+				*value = false
+			default:
+				return false
+			}
+			return true
+		},
+	}.named("bool", field, key, help)
+}
+
+func word(field, key string, value *string, help string) setting {
+	return setting{
+		allowed: "any text",
+		text:    func() string { return *value },
+		resolve: func() bool { return true },
+		parse:   func(text string) bool { *value = text; return true },
+	}.named("name", field, key, help)
+}
+
+func resolveAll(settings []setting) error {
+	var errs []error
+	for _, s := range settings {
+		if !s.resolve() {
+			errs = append(errs, fmt.Errorf("config: %s is %s; allowed: %s", s.field, s.text(), s.allowed))
+		}
+	}
+	return errors.Join(errs...)
+}
