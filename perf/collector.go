@@ -24,6 +24,7 @@ func (i *info) desc() *prometheus.Desc {
 
 // Describe implements prometheus.Collector.
 func (s *Set) Describe(ch chan<- *prometheus.Desc) {
+	hostDevices().Describe(ch)
 	for m := range numMetrics {
 		ch <- m.info().desc()
 	}
@@ -34,6 +35,7 @@ func (s *Set) Describe(ch chan<- *prometheus.Desc) {
 
 // Collect implements prometheus.Collector.
 func (s *Set) Collect(ch chan<- prometheus.Metric) {
+	hostDevices().Collect(ch)
 	for m, count := range s.Snapshot() {
 		i, kind, value := Metric(m).info(), prometheus.CounterValue, float64(count)
 		if i.gauge {
