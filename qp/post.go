@@ -1,0 +1,167 @@
+package qp
+
+import (
+	"fmt"
+
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// Seq numbers a QP's requests. It wraps.
+type Seq uint32
+
+// signalEvery is the longest run of requests without a completion.
+const signalEvery = 16
+
+// A work request's ID is the QP's generation, the kind of request, and its Seq, whose low bits are
+// its slot. On an error the ID is all that says what failed.
+const (
+	generationBits = 24
+	kindShift      = 32
+	generationAt   = 64 - generationBits
+)
+
+func (q *QP) workID(op verbs.Op, seq Seq) uint64 {
+	return uint64(q.generation)<<generationAt | uint64(op)<<kindShift | uint64(seq)
+}
+
+// Slots is how many more requests can be queued. One is kept for Close. It needs the post lock.
+func (q *QP) Slots() int { return verbs.SendDepth - 1 - int(q.next-q.completed) }
+
+// Busy reports that a completion is on its way, so a write may wait for it. It needs the post lock.
+func (q *QP) Busy() bool { return int32(q.signalled-q.completed) > 0 }
+
+// Next is the Seq after those of all queued requests. It needs the post lock.
+func (q *QP) Next() Seq { return q.next }
+
+// Done reports that every request before seq has ended; Err says whether well.
+// It needs the post lock.
+func (q *QP) Done(seq Seq) bool { return int32(q.completed-seq) >= 0 }
+
+// Queue adds a request to the chain that Ring posts. The caller holds the post lock from checking
+// Err and Slots until it has called Ring. hold may be nil.
+func (q *QP) Queue(w verbs.Work, hold Hold) {
+	w.ID = q.workID(w.Op, q.next)
+	q.holds[q.next%verbs.SendDepth] = hold
+	q.batch = append(q.batch, w)
+	q.next++
+}
+
+// Ring posts the queued chain with one doorbell. A chain that holds anything ends with a signalled
+// request, so that it comes back without more traffic. An error is fatal to the QP.
+// It needs the post lock.
+func (q *QP) Ring() error {
+	if len(q.batch) == 0 {
+		return nil
+	}
+	if !q.immediate && (q.next-q.signalled >= signalEvery || q.batchHolds()) {
+		q.batch[len(q.batch)-1].Signalled = true
+	}
+	return q.post()
+}
+
+func (q *QP) batchHolds() bool {
+	for seq := q.next - Seq(len(q.batch)); seq != q.next; seq++ {
+		if q.holds[seq%verbs.SendDepth] != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// Send posts one inline message by itself, which lets a NIC take it with the doorbell.
+// The caller holds the post lock and has checked Err and Slots.
+func (q *QP) Send(parts [][]byte, control bool) error {
+	if !q.immediate {
+		q.Queue(verbs.Work{Op: verbs.OpSend, Control: control, Inline: parts}, nil)
+		return q.Ring()
+	}
+	// Nothing is ever inflight, so there is nothing to number or to hold.
+	work := q.batch[:1]
+	work[0].Inline, work[0].Control = parts, control
+	_, err := q.device.Post(work)
+	work[0].Inline, work[0].Control = nil, false
+	q.counts.doorbells++
+	q.counts.requests++
+	q.counts.inline++
+	if err != nil {
+		return q.refused(err)
+	}
+	return nil
+}
+
+func (q *QP) post() error {
+	batch, first := q.batch, q.next-Seq(len(q.batch))
+	if lock := q.pool.domain; lock != nil {
+		lock.Lock()
+		defer lock.Unlock()
+	}
+	posted, err := q.device.Post(batch)
+	q.counts.doorbells++
+	q.counts.requests += int64(posted)
+	for i := range batch[:posted] {
+		if batch[i].Signalled {
+			q.signalled = first + Seq(i) + 1
+			q.counts.signalled++
+		}
+		if batch[i].Inline != nil {
+			q.counts.inline++
+		}
+	}
+	clear(batch)
+	q.batch = batch[:0]
+
+	// The tail that the device refused will never complete.
+	for ; q.next != first+Seq(posted); q.next-- {
+		q.release(q.next - 1)
+	}
+	if q.immediate {
+		q.releaseThrough(q.next)
+		q.signalled = q.next
+	} else {
+		q.inflight.Add(uint64(posted))
+	}
+	if err != nil {
+		return q.refused(err)
+	}
+	return nil
+}
+
+func (q *QP) refused(err error) error {
+	q.pool.metrics.Add(perf.FailedPosts, 1)
+	q.stop(fmt.Errorf("post to queue pair %d: %w", q.number, err))
+	return q.cause
+}
+
+// Complete accounts for a send-side completion, which covers every earlier request too. It returns
+// ErrStale or a StatusError. It needs the post lock.
+func (q *QP) Complete(c *verbs.Completion) error {
+	through := Seq(c.ID) + 1
+	covered := through - q.completed
+	if uint32(c.ID>>generationAt) != q.generation || covered == 0 || covered > q.next-q.completed {
+		return ErrStale
+	}
+	var err error
+	if c.Status != verbs.StatusOK {
+		err = &StatusError{QP: q.number, Status: c.Status}
+		q.stop(err)
+	}
+	q.releaseThrough(through)
+	if q.inflight.Add(-uint64(covered)) == closedFlag {
+		close(q.drained)
+	}
+	return err
+}
+
+func (q *QP) releaseThrough(end Seq) {
+	for ; q.completed != end; q.completed++ {
+		q.release(q.completed)
+	}
+}
+
+func (q *QP) release(seq Seq) {
+	if hold := q.holds[seq%verbs.SendDepth]; hold != nil {
+		q.holds[seq%verbs.SendDepth] = nil
+		hold.Release()
+	}
+}
