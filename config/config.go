@@ -45,6 +45,8 @@ type Config struct {
 	// MaxHandshakes bounds the connections of a listener that are not yet accepted. Default 1024.
 	MaxHandshakes int
 
+	Messenger
+
 	// TLS turns on mutual TLS 1.3. It needs a certificate, and RootCAs to verify peers with.
 	TLS *tls.Config
 	// Log receives events. The zero logger discards them.
@@ -59,12 +61,15 @@ func (c Config) Resolve() (Config, error) {
 	if c.NoSHM && c.Transport == SHM {
 		err = errors.Join(err, errors.New("config: NoSHM (no_shm) contradicts the transport shm; drop one of them"))
 	}
+	if err == nil && c.MinBackoff > c.MaxBackoff {
+		err = errors.New("config: MinBackoff (min_backoff) is above MaxBackoff (max_backoff)")
+	}
 	return c, err
 }
 
 // settings has a row for each field that text can express. Numbers are default, least and most.
 func (c *Config) settings() []setting {
-	return []setting{
+	return append([]setting{
 		transport("Transport", "transport", &c.Transport, "auto (shm, else verbs, else TCP), or one of verbs, shm and tcp, which never fall back"),
 		toggle("NoSHM", "no_shm", &c.NoSHM, "keep auto from choosing shared memory"),
 		toggle("Insecure", "insecure", &c.Insecure, "allow addresses other than loopback without TLS"),
@@ -79,5 +84,5 @@ func (c *Config) settings() []setting {
 		toggle("NoSpin", "no_spin", &c.NoSpin, "sleep at once when waiting, which trades latency for CPU time"),
 		duration("HandshakeTimeout", "handshake_timeout", &c.HandshakeTimeout, 10*time.Second, time.Millisecond, time.Hour, "the bound on setting up one stream or session"),
 		count("MaxHandshakes", "max_handshakes", &c.MaxHandshakes, 1024, 1, 1<<20, "connections of one listener that are not yet accepted"),
-	}
+	}, c.Messenger.settings()...)
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -72,8 +74,14 @@ func duration(field, key string, value *time.Duration, preset, least, most time.
 	s := ranged(value, preset, least, most, func(text string) (time.Duration, error) {
 		return time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
 	})
-	s.allowed += ", with a unit"
+	s.allowed = shortDuration(least) + " to " + shortDuration(most) + ", with a unit"
+	s.text = func() string { return shortDuration(*value) }
 	return s.named("duration", field, key, help)
+}
+
+// shortDuration writes 1h rather than 1h0m0s.
+func shortDuration(d time.Duration) string {
+	return strings.NewReplacer("h0m0s", "h", "m0s", "m").Replace(d.String())
 }
 
 func transport(field, key string, value *Transport, help string) setting {
@@ -111,6 +119,40 @@ func word(field, key string, value *string, help string) setting {
 		resolve: func() bool { return true },
 		parse:   func(text string) bool { *value = text; return true },
 	}.named("name", field, key, help)
+}
+
+func oneOf(field, key string, value *string, words []string, help string) setting {
+	s := word(field, key, value, help)
+	s.allowed = strings.Join(words, ", ")
+	s.resolve = func() bool {
+		*value = cmp.Or(*value, words[0])
+		return slices.Contains(words, *value)
+	}
+	s.parse = func(text string) bool {
+		known := slices.Contains(words, strings.ToLower(text))
+		if known {
+			*value = strings.ToLower(text)
+		}
+		return known
+	}
+	return s
+}
+
+func hostPort(field, key string, value *string, help string) setting {
+	valid := func(text string) bool {
+		host, port, err := net.SplitHostPort(text)
+		return text == "" || err == nil && host != "" && port != "" && len(text) <= 255
+	}
+	s := word(field, key, value, help)
+	s.kind, s.allowed = "host:port", "host:port, at most 255 bytes"
+	s.resolve = func() bool { return valid(*value) }
+	s.parse = func(text string) bool {
+		if valid(text) {
+			*value = text
+		}
+		return valid(text)
+	}
+	return s
 }
 
 func resolveAll(settings []setting) error {
