@@ -1,0 +1,92 @@
+package dispatcher
+
+import (
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// leasePeriod is how often the shard's goroutine checks that waiters are still coming back.
+const leasePeriod = time.Millisecond
+
+// lease decides whether a poller may leave without arming the queues.
+//
+// A reader in a tight exchange is back within a microsecond, and arming for so short a time would
+// cost its peer a wake-up call, or the host an interrupt, for each message. But while it is away,
+// nobody polls for the goroutines that are asleep. So absences are timed whenever sleepers are being
+// woken, and one that kept a sleeper waiting suspends leases, for longer each time.
+type lease struct {
+	patience time.Duration // the longest absence that does no harm
+
+	visits, visitsAtTick uint32 // by waiters
+
+	leftAt      time.Duration // zero if this absence is not timed
+	wakesAtExit uint32
+	timing      int // absences still to time
+	doubt       int // harmless absences needed before the next lease
+	penalty     int
+}
+
+const (
+	minPenalty, maxPenalty = 4, 1024
+	timedAbsences          = 64
+)
+
+func newLease(caps *verbs.Caps) lease {
+	return lease{patience: scaled(caps, 30*time.Microsecond), penalty: minPenalty}
+}
+
+// scaled stretches a duration that suits hardware to suit a device that the kernel emulates.
+func scaled(caps *verbs.Caps, d time.Duration) time.Duration {
+	if caps.Software {
+		return 10 * d
+	}
+	return d
+}
+
+func (s *Shard) now() time.Duration { return time.Since(s.start) + 1 }
+
+func (l *lease) trusted(s *Shard) bool { return l.doubt == 0 || s.parked.Load() == 0 }
+
+// leave notes that a poller is going.
+func (l *lease) leave(s *Shard) {
+	wakes := s.wakes.Load()
+	if wakes != l.wakesAtExit {
+		l.wakesAtExit, l.timing = wakes, timedAbsences
+	}
+	if (l.timing > 0 || l.doubt > 0) && l.leftAt == 0 && s.parked.Load() > 0 {
+		l.timing--
+		l.leftAt = s.now()
+	}
+}
+
+// visit notes that a waiter has come and made its first pass.
+func (l *lease) visit(s *Shard) {
+	l.visits++
+	if l.leftAt != 0 {
+		l.judge(s.wakes.Load() != l.wakesAtExit && s.now()-l.leftAt > l.patience)
+	}
+}
+
+func (l *lease) judge(harm bool) {
+	l.leftAt = 0
+	switch {
+	case harm:
+		l.penalty = min(2*l.penalty, maxPenalty)
+		l.doubt = l.penalty
+	case l.doubt > 0:
+		l.doubt--
+	default:
+		l.penalty = max(l.penalty-1, minPenalty)
+	}
+}
+
+// lapsed reports, at a tick and after a pass, that no waiter has come since the last tick.
+func (l *lease) lapsed(s *Shard) bool {
+	lapsed := l.visits == l.visitsAtTick
+	l.visitsAtTick = l.visits
+	if s.wakes.Load() != l.wakesAtExit && (lapsed || l.leftAt != 0 && s.now()-l.leftAt > l.patience) {
+		l.judge(true)
+	}
+	return lapsed
+}

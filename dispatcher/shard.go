@@ -1,0 +1,186 @@
+package dispatcher
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/qp"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// Shard is one set of shared queues, its token, and the goroutine that is its poller of record.
+type Shard struct {
+	// Fixed at construction.
+	dispatcher *Dispatcher
+	queues     verbs.Queues
+	notifier   *os.File
+	pool       *qp.Pool
+	start      time.Time // what the shard's clock counts from
+	closing    atomic.Bool
+	stopped    sync.WaitGroup
+
+	token  atomic.Uint32
+	parked atomic.Int32  // goroutines asleep on a Signal
+	awake  atomic.Int32  // goroutines woken from one that have not run yet
+	wakes  atomic.Uint32 // how many were ever woken
+
+	// Under the token.
+	routes    map[uint32]*Link
+	lastRoute *Link
+	batch     [pollBatch]verbs.Completion
+	broken    bool // Poll or Arm failed
+	armed     bool // the next completion will wake the shard's goroutine
+	ticking   bool // a deadline will
+	expected  bool // a waiter left with what it wanted, and is likely to be back
+	lease     lease
+	spin      spinPolicy
+	counts    shardCounts
+
+	choresMu sync.Mutex
+	chores   []func() // to run under the token
+}
+
+const pollBatch = 128
+
+type shardCounts struct {
+	byWaiter, byDispatcher, tx, rx, sleeps int64
+}
+
+func newShard(d *Dispatcher) (*Shard, error) {
+	queues, err := d.device.NewQueues()
+	if err != nil {
+		return nil, err
+	}
+	raw, err := queues.Notifier().SyscallConn()
+	if err != nil {
+		return nil, errors.Join(err, queues.Close())
+	}
+	s := &Shard{
+		dispatcher: d, queues: queues, notifier: queues.Notifier(), start: time.Now(),
+		pool:   qp.NewPool(queues, d.chunks, d.cfg.ReadyQPs, d.cfg.Metrics),
+		routes: make(map[uint32]*Link),
+		lease:  newLease(&d.caps), spin: newSpinPolicy(&d.caps, d.cfg.Spin),
+	}
+	d.cfg.Metrics.Attach(s)
+	s.stopped.Go(func() { s.run(raw.Read) })
+	return s, nil
+}
+
+// run is the shard's goroutine. It stays in the netpoller and takes a turn for each notification
+// and each tick of a lease, so handing polling back to it never has to wake it.
+func (s *Shard) run(wait func(func(uintptr) bool) error) {
+	tick := false
+	turn := func(uintptr) bool {
+		if s.closing.Load() {
+			return true
+		}
+		s.takeTurn(tick)
+		tick = false
+		return false
+	}
+	for {
+		err := wait(turn)
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			if err != nil {
+				s.dispatcher.fail(fmt.Errorf("wait for completions: %w", err))
+			}
+			return
+		}
+		tick = true
+		s.setTick(time.Now().Add(leasePeriod))
+	}
+}
+
+func (s *Shard) setTick(at time.Time) {
+	_ = s.notifier.SetReadDeadline(at) // fails only once the file is closed, which run reports
+}
+
+func (s *Shard) takeTurn(tick bool) {
+	s.dispatcher.cfg.Metrics.Add(perf.Wakeups, 1)
+	if !s.acquireOrAsk(askPoll) {
+		return
+	}
+	s.disarm()
+	s.counts.byDispatcher += int64(s.pass())
+	s.handOver(tick && s.lease.lapsed(s))
+	if tick && s.armed && !s.closing.Load() {
+		s.ticking = false
+		s.setTick(time.Time{})
+	}
+	s.release()
+}
+
+// pass polls both sides once and routes what it finds. It returns the number of completions.
+func (s *Shard) pass() int {
+	if s.broken {
+		return 0
+	}
+	n, err := s.queues.Poll(s.batch[:])
+	if n > 0 {
+		s.route(s.batch[:n])
+	}
+	if err != nil {
+		s.breakDown(err)
+	}
+	return n
+}
+
+func (s *Shard) breakDown(cause error) {
+	s.broken = true
+	s.dispatcher.fail(cause)
+}
+
+// drain polls until the queues are seen empty. Peers could keep them from ever being so, but by the
+// bound everything that was there at the start is out.
+func (s *Shard) drain() {
+	const bound = 1 << 18
+	for total := 0; total < bound; {
+		n := s.pass()
+		s.counts.byDispatcher += int64(n)
+		if total += n; n < pollBatch {
+			return
+		}
+	}
+}
+
+// Release returns lent receive buffers, which refills the receive queue. Any goroutine may call it.
+func (s *Shard) Release(loans []verbs.Loan) {
+	if err := s.queues.Release(loans); err != nil {
+		s.dispatcher.fail(fmt.Errorf("refill the receive queue: %w", err))
+	}
+}
+
+// Count implements perf.Source.
+func (s *Shard) Count(c *perf.Counts) {
+	usage := s.queues.Usage()
+	c[perf.RxBuffers] += int64(usage.Buffers)
+	c[perf.RxBuffersLent] += int64(usage.Lent)
+	s.underToken(func() {
+		c[perf.PolledByWaiter] += s.counts.byWaiter
+		c[perf.PolledByDispatcher] += s.counts.byDispatcher
+		c[perf.TxCompletions] += s.counts.tx
+		c[perf.RxCompletions] += s.counts.rx
+		c[perf.Sleeps] += s.counts.sleeps
+		if !s.armed {
+			c[perf.Polling]++
+		}
+	})
+}
+
+// close needs every link to be reaped.
+func (s *Shard) close() error {
+	s.dispatcher.cfg.Metrics.Detach(s)
+	s.underToken(func() {
+		s.drain()
+		s.broken = true // a waiter that is still on its way out must not reach the queues
+		s.closing.Store(true)
+		s.setTick(time.Now())
+	})
+	s.stopped.Wait()
+	return errors.Join(s.pool.Close(), s.queues.Close())
+}

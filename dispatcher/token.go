@@ -1,0 +1,106 @@
+package dispatcher
+
+import (
+	"fmt"
+	"time"
+)
+
+// The token word. Nobody waits for the token: a goroutine that needs something of the poller leaves
+// a request, and the holder cannot release until it has served it.
+const (
+	held = 1 << iota
+	// askPoll says that the notification was spent or that there are chores.
+	askPoll
+	// askArm says that someone went to sleep and relies on being woken without delay.
+	askArm
+)
+
+func (s *Shard) tryAcquire() bool { return s.token.CompareAndSwap(0, held) }
+
+// acquireOrAsk takes the token, or else leaves the request with its holder.
+func (s *Shard) acquireOrAsk(request uint32) bool {
+	for {
+		switch word := s.token.Load(); {
+		case word == 0 && s.tryAcquire():
+			return true
+		case word != 0 && s.token.CompareAndSwap(word, word|request):
+			return false
+		}
+	}
+}
+
+// serve deals with the requests left so far, and reports whether one was askArm.
+func (s *Shard) serve() (mustArm bool) {
+	requests := s.token.Swap(held)
+	if requests&askPoll != 0 {
+		s.runChores()
+		s.disarm()
+	}
+	return requests&askArm != 0
+}
+
+// release gives the token up. The holder has called handOver.
+func (s *Shard) release() {
+	for !s.token.CompareAndSwap(held, 0) {
+		mustArm := s.serve()
+		s.counts.byDispatcher += int64(s.pass())
+		s.handOver(mustArm)
+	}
+}
+
+// handOver makes sure that polling has an owner once the token is free: the shard's goroutine,
+// woken by the next completion, or the waiters, under a lease that this goroutine checks on.
+func (s *Shard) handOver(mustArm bool) {
+	s.expected = !mustArm && (s.expected || s.awake.Load() > 0)
+	switch {
+	case s.armed || s.broken:
+	case !s.expected || !s.spin.pays() || !s.lease.trusted(s):
+		s.arm()
+	case !s.ticking:
+		s.ticking = true
+		s.setTick(time.Now().Add(leasePeriod))
+	}
+}
+
+func (s *Shard) arm() {
+	if err := s.queues.Arm(); err != nil {
+		s.breakDown(fmt.Errorf("ask for completion events: %w", err))
+		return
+	}
+	s.armed = true
+	s.counts.sleeps++
+	// A completion that came after the last poll and before Arm raises no notification.
+	s.drain()
+}
+
+// disarm forgets the notification that was asked for. Where the provider cannot withdraw it, the
+// worst that follows is a needless turn.
+func (s *Shard) disarm() {
+	if s.armed && !s.broken {
+		s.queues.Disarm()
+	}
+	s.armed = false
+}
+
+// underToken runs chore under the token, on this goroutine or on the holder's, and waits for it.
+func (s *Shard) underToken(chore func()) {
+	done := make(chan struct{})
+	s.choresMu.Lock()
+	s.chores = append(s.chores, func() { chore(); close(done) })
+	s.choresMu.Unlock()
+	if s.acquireOrAsk(askPoll) {
+		s.runChores()
+		s.release()
+	}
+	<-done
+}
+
+func (s *Shard) runChores() {
+	s.choresMu.Lock()
+	chores := s.chores
+	s.chores = nil
+	s.choresMu.Unlock()
+	for _, chore := range chores {
+		chore()
+	}
+}

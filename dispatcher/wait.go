@@ -1,0 +1,113 @@
+package dispatcher
+
+import "sync/atomic"
+
+// Signal is what one goroutine at a time waits on. A Set is remembered until a wait consumes it, so
+// waiters check their own condition again.
+type Signal struct {
+	state atomic.Uint32
+	shard *Shard
+	wake  chan struct{}
+}
+
+const (
+	signalClear = iota
+	signalSet
+	signalParked
+)
+
+// Init binds the signal to the shard whose completions set it.
+func (g *Signal) Init(s *Shard) { g.shard, g.wake = s, make(chan struct{}, 1) }
+
+// Set wakes the waiter. It never blocks, and any goroutine may call it.
+func (g *Signal) Set() {
+	if g.state.Swap(signalSet) == signalParked {
+		g.shard.parked.Add(-1)
+		g.shard.wakes.Add(1)
+		g.shard.awake.Add(1)
+		g.wake <- struct{}{}
+	}
+}
+
+func (g *Signal) isSet() bool { return g.state.Load() == signalSet }
+
+func (g *Signal) consume() bool { return g.state.CompareAndSwap(signalSet, signalClear) }
+
+// Wait polls for a while and then sleeps, until the signal is set.
+func (g *Signal) Wait() {
+	if !g.Poll() {
+		g.Park()
+	}
+}
+
+// Poll runs the shard's progress for everyone, for a bounded time, and reports whether the signal
+// was set. It gives up early when it has woken another goroutine, or when spinning does not pay.
+func (g *Signal) Poll() bool {
+	s := g.shard
+	if !s.acquireSoon(g) {
+		return g.consume()
+	}
+	s.counts.byWaiter += int64(s.pass())
+	s.lease.visit(s)
+	if g.isSet() || s.spinFor(g) {
+		s.leave(g.isSet())
+	}
+	return g.consume()
+}
+
+// acquireSoon outwaits a holder that is only making one pass.
+func (s *Shard) acquireSoon(g *Signal) bool {
+	const attempts = 256
+	for range attempts {
+		if s.token.Load() == 0 && s.tryAcquire() {
+			return true
+		}
+		if g.isSet() {
+			break
+		}
+	}
+	return false
+}
+
+// leave gives up the token. A goroutine that was just woken is taken to be coming, whether or not
+// this one is: it will soon wait again, and poll.
+func (s *Shard) leave(comingBack bool) {
+	s.expected = comingBack
+	s.lease.leave(s)
+	s.handOver(false)
+	s.release()
+}
+
+// Park sleeps until the signal is set, leaving the polling to others.
+func (g *Signal) Park() {
+	s := g.shard
+	s.parked.Add(1)
+	if !g.state.CompareAndSwap(signalClear, signalParked) {
+		s.parked.Add(-1)
+		g.consume()
+		return
+	}
+	if s.acquireOrAsk(askArm) {
+		s.leave(false)
+	}
+	<-g.wake
+	s.awake.Add(-1)
+	g.consume()
+}
+
+// Expect is for a goroutine that does not wait but has left work for a completion to finish.
+// It makes sure that the completion is seen at once.
+func (s *Shard) Expect() {
+	if s.acquireOrAsk(askArm) {
+		s.handOver(true)
+		s.release()
+	}
+}
+
+// Progress makes one pass, unless another goroutine is polling.
+func (s *Shard) Progress() {
+	if s.token.Load() == 0 && s.tryAcquire() {
+		s.counts.byWaiter += int64(s.pass())
+		s.release()
+	}
+}
