@@ -1,0 +1,181 @@
+package ibverbs
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// poster is the state of Post, which runs on one goroutine at a time.
+type poster struct {
+	postSend uintptr
+	native   *sendMemory
+	mem      []byte
+	args     [3]uintptr // kept here so that a call allocates nothing
+}
+
+// sendMemory is touched from the front, so a QP that posts short chains costs one page.
+type sendMemory struct {
+	bad      uintptr
+	requests [verbs.SendDepth]sendRequest
+}
+
+// sendRequest holds a copy of inline bytes, so that the library never sees a pointer into the Go
+// heap and a gathered message needs only one SGE.
+type sendRequest struct {
+	wr     ibvSendWR
+	sge    ibvSGE
+	inline [maxInline]byte
+}
+
+func (p *poster) setUp(d *device) (err error) {
+	p.postSend = d.ops().postSend
+	p.native, p.mem, err = mapped[sendMemory]()
+	return err
+}
+
+func (p *poster) close() {
+	if p.mem != nil {
+		_ = verbs.Unmap(p.mem) // it is a whole mapping
+	}
+}
+
+func (q *queuePair) Post(work []verbs.Work) (posted int, err error) {
+	if q.dev.iwarp && q.failed.Load() {
+		return 0, verbs.ErrClosed // such devices refuse the request, or take it and never flush it
+	}
+	for posted < len(work) && err == nil {
+		var n int
+		n, err = q.postChain(work[posted:])
+		posted += n
+	}
+	return posted, err
+}
+
+// postChain posts as much of work as one call can take, which is normally all of it.
+func (q *queuePair) postChain(work []verbs.Work) (n int, err error) {
+	p := &q.poster
+	requests := &p.native.requests
+	var signalled int32
+	var binds bool
+	for ; n < min(len(work), len(requests)); n++ {
+		w := &work[n]
+		if w.Op == verbs.OpBind {
+			if window, ok := w.Window.(*window); ok && window.key != at[ibvMW](window.handle).rkey {
+				break // the provider reads the old key from the window, so it binds once in a chain
+			}
+			binds = true
+		}
+		if err = q.build(&requests[n], w); err != nil {
+			break
+		}
+		if n > 0 {
+			requests[n-1].wr.next = addressOf(&requests[n].wr)
+		}
+		if w.Signalled {
+			signalled++
+		}
+	}
+	if n == 0 {
+		return 0, err
+	}
+
+	if signalled > 0 {
+		q.tx.awaited.Add(signalled)
+	}
+	p.native.bad = 0
+	p.args = [3]uintptr{q.handle, addressOf(&requests[0].wr), addressOf(&p.native.bad)}
+	built := n
+	if result := call(p.postSend, p.args[:]...); int32(result) != 0 {
+		n, err = q.refused(built, result)
+	}
+	if binds {
+		settleKeys(work[:built], requests[:built], n)
+	}
+	return n, err
+}
+
+// refused works out how many requests are live. A provider that names no bad request has queued
+// them all, and only its doorbell failed.
+func (q *queuePair) refused(built int, result uintptr) (live int, err error) {
+	native := q.poster.native
+	for live < built && addressOf(&native.requests[live].wr) != native.bad {
+		live++
+	}
+	errno := errnoOf(result)
+	if err = errno; errno != unix.ENOMEM { // which here is about the send queue, not about memory
+		err = explain(errno)
+	}
+	return live, fmt.Errorf("post to QP %d of %s: %w", q.number, q.dev.name, err)
+}
+
+// settleKeys stores the new key in each window whose bind was posted, as the library expects of
+// its caller, and forgets the others.
+func settleKeys(work []verbs.Work, requests []sendRequest, posted int) {
+	for i := range work {
+		if w, ok := work[i].Window.(*window); ok && work[i].Op == verbs.OpBind {
+			native := at[ibvMW](w.handle)
+			if i < posted {
+				native.rkey = requests[i].wr.bindKey
+			}
+			w.key = native.rkey
+		}
+	}
+}
+
+var errBadWork = errors.New("the work request is too long, or names no region or window of this provider")
+
+func (q *queuePair) build(r *sendRequest, w *verbs.Work) error {
+	r.wr = ibvSendWR{id: w.ID, opcode: ibvOpSend, sges: addressOf(&r.sge)}
+	if w.Signalled {
+		r.wr.flags = ibvSignalled
+	}
+	if w.Op == verbs.OpSend && len(w.Inline) > 0 {
+		return q.buildInline(r, w.Inline)
+	}
+
+	region, hasRegion := w.Region.(*region)
+	window, hasWindow := w.Window.(*window)
+	if len(w.Data) > 0 && !hasRegion || len(w.Data) > math.MaxInt32 {
+		return errBadWork
+	}
+	switch {
+	case w.Op == verbs.OpSend || w.Op == verbs.OpRead:
+		if len(w.Data) > 0 { // an empty SGE means different things to different devices
+			r.sge = ibvSGE{address: verbs.Address(w.Data), length: uint32(len(w.Data)), lkey: region.lkey}
+			r.wr.sgeCount = 1
+		}
+		if w.Op == verbs.OpRead {
+			r.wr.opcode, r.wr.remoteAddress, r.wr.remoteKey = ibvOpRead, w.Remote.Addr, w.Remote.Key
+		}
+	case w.Op == verbs.OpBind && hasWindow && len(w.Data) > 0:
+		window.key = nextKey(window.key)
+		r.wr.opcode, r.wr.bindMW, r.wr.bindKey, r.wr.bindMR = ibvOpBind, window.handle, window.key, region.handle
+		r.wr.bindAddress, r.wr.bindLength, r.wr.bindAccess = verbs.Address(w.Data), uint64(len(w.Data)), ibvAccessRemoteRead
+	case w.Op == verbs.OpInvalidate && hasWindow:
+		r.wr.opcode, r.wr.invalidateKey = ibvOpInvalidate, window.key
+	default:
+		return errBadWork
+	}
+	return nil
+}
+
+func (q *queuePair) buildInline(r *sendRequest, parts [][]byte) error {
+	n := 0
+	for _, part := range parts {
+		if n+len(part) > q.inline {
+			return errBadWork
+		}
+		n += copy(r.inline[n:], part)
+	}
+	if n > 0 {
+		r.sge = ibvSGE{address: addressOf(&r.inline), length: uint32(n)}
+		r.wr.sgeCount = 1
+		r.wr.flags |= ibvInline
+	}
+	return nil
+}
