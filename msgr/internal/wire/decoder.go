@@ -1,0 +1,57 @@
+package wire
+
+import "fmt"
+
+// decoder reads little-endian fields. After the first one that is missing, all read as zero.
+type decoder struct {
+	rest []byte
+	bad  bool
+}
+
+func (d *decoder) bytes(n int) []byte {
+	if d.bad || n > len(d.rest) {
+		d.bad = true
+		return nil
+	}
+	b := d.rest[:n]
+	d.rest = d.rest[n:]
+	return b
+}
+
+func (d *decoder) number(size int) uint64 {
+	var b [8]byte
+	copy(b[:], d.bytes(size))
+	return le.Uint64(b[:])
+}
+
+func (d *decoder) u8() uint8    { return uint8(d.number(1)) }
+func (d *decoder) u32() uint32  { return uint32(d.number(4)) }
+func (d *decoder) u64() uint64  { return d.number(8) }
+func (d *decoder) blob() []byte { return d.bytes(int(d.u32())) }
+
+// finish ignores trailing bytes, as Ceph does.
+func (d *decoder) finish(what string) error {
+	if d.bad {
+		return fmt.Errorf("%w: a truncated or invalid %s", ErrMalformed, what)
+	}
+	return nil
+}
+
+// list grows with the items that are present, whatever the count claims.
+func list[T any](d *decoder, item func() T) []T {
+	var items []T
+	for n := d.u32(); n > 0 && !d.bad; n-- {
+		items = append(items, item())
+	}
+	return items
+}
+
+func appendBlob(dst, b []byte) []byte { return append(le.AppendUint32(dst, uint32(len(b))), b...) }
+
+func appendList(dst []byte, items []uint32) []byte {
+	dst = le.AppendUint32(dst, uint32(len(items)))
+	for _, item := range items {
+		dst = le.AppendUint32(dst, item)
+	}
+	return dst
+}
