@@ -45,8 +45,8 @@ func (p *poster) close() {
 }
 
 func (q *queuePair) Post(work []verbs.Work) (posted int, err error) {
-	if q.dev.iwarp && q.failed.Load() {
-		return 0, verbs.ErrClosed // such devices refuse the request, or take it and never flush it
+	if q.dev.iwarp && q.dev.software && q.failed.Load() {
+		return 0, verbs.ErrClosed // siw would take the request and never flush it
 	}
 	for posted < len(work) && err == nil {
 		var n int

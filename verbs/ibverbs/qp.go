@@ -216,10 +216,11 @@ func (q *queuePair) Destroy() error {
 	return nil
 }
 
-// window is a type 2 memory window. Its key is Post's.
+// window is a type 2 memory window. Next may run ahead of the binds, so each keeps its own key.
 type window struct {
-	handle uintptr
-	key    uint32 // as of the last request built
+	handle   uintptr
+	promised uint32 // Next's
+	key      uint32 // Post's, as of the last request built
 }
 
 func (q *queuePair) NewWindow() (verbs.Window, error) {
@@ -233,13 +234,15 @@ func (q *queuePair) NewWindow() (verbs.Window, error) {
 	if err != nil {
 		return nil, fmt.Errorf("allocate a memory window on %s: %w", d.name, err)
 	}
-	w := &window{handle: handle, key: at[ibvMW](handle).rkey}
+	key := at[ibvMW](handle).rkey
+	w := &window{handle: handle, promised: key, key: key}
 	q.windows = append(q.windows, w)
 	return w, nil
 }
 
 func (w *window) Next(data []byte) verbs.Remote {
-	return verbs.Remote{Addr: uint64(verbs.Address(data)), Key: nextKey(w.key)}
+	w.promised = nextKey(w.promised)
+	return verbs.Remote{Addr: uint64(verbs.Address(data)), Key: w.promised}
 }
 
 // nextKey changes the low byte, which is the only part that a bind may choose.

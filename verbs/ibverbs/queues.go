@@ -20,6 +20,10 @@ const (
 	sendSize       = 512
 )
 
+// siwFirstQueue is large enough to cover offset 0x90000 in the device's mappings. siw's library
+// takes that offset for an error, so any queue that came to start there could not be made.
+const siwFirstQueue = 1<<15 - 1
+
 type queues struct {
 	// Fixed by NewQueues.
 	dev      *device
@@ -84,7 +88,11 @@ func (s *queues) setUp() (err error) {
 		depth = min(depth, int(d.attr.maxSRQWR))
 	}
 	depth = ringSize(max(depth, 2*slabBuffers))
-	if err := s.createCQ(s.rx, depth); err != nil {
+	entries := depth
+	if d.software && d.iwarp {
+		entries = max(entries, siwFirstQueue)
+	}
+	if err := s.createCQ(s.rx, entries); err != nil {
 		return err
 	}
 	if !d.options.NoSRQ {
@@ -161,7 +169,7 @@ func (s *queues) reserveTX() (*completionQueue, error) {
 	}
 
 	// The first is small enough to stay in cache. Later ones grow, so that few need polling.
-	entries := min(4096<<min(2*len(all), 4), 2*s.rx.entries+1, int(s.dev.attr.maxCQE))
+	entries := min(4096<<min(2*len(all), 4), 2*s.buffers.capacity+1, int(s.dev.attr.maxCQE))
 	cq := &completionQueue{reserved: verbs.SendDepth}
 	if err := s.createCQ(cq, ringSize(max(entries, 2*verbs.SendDepth))); err != nil {
 		return nil, err
