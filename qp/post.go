@@ -111,6 +111,9 @@ func (q *QP) post() error {
 	clear(batch)
 	q.batch = batch[:0]
 
+	if err != nil {
+		err = q.refused(err) // first, so that holds know how they ended
+	}
 	// The tail that the device refused will never complete.
 	for ; q.next != first+Seq(posted); q.next-- {
 		q.release(q.next - 1)
@@ -121,10 +124,7 @@ func (q *QP) post() error {
 	} else {
 		q.inflight.Add(uint64(posted))
 	}
-	if err != nil {
-		return q.refused(err)
-	}
-	return nil
+	return err
 }
 
 func (q *QP) refused(err error) error {
@@ -148,7 +148,7 @@ func (q *QP) Complete(c *verbs.Completion) error {
 	}
 	q.releaseThrough(through)
 	if q.inflight.Add(-uint64(covered)) == closedFlag {
-		close(q.drained)
+		q.endDrain()
 	}
 	return err
 }

@@ -71,8 +71,9 @@ func (q *QP) Inflight() int { return int(q.inflight.Load() &^ closedFlag) }
 // Err is why the QP stopped taking work, or nil. It needs the post lock.
 func (q *QP) Err() error { return q.cause }
 
-// slow runs a verb that may take milliseconds, unless the QP is closed.
-func (q *QP) slow(verb func() error) error {
+// WhileAlive runs a verb that may take milliseconds, unless the QP is closed. The QP, and so its
+// device, stays until it returns.
+func (q *QP) WhileAlive(verb func() error) error {
 	q.control.Lock()
 	defer q.control.Unlock()
 	if q.inflight.Load()&closedFlag != 0 {
@@ -83,28 +84,28 @@ func (q *QP) slow(verb func() error) error {
 
 // Prepare is verbs.QP.Prepare.
 func (q *QP) Prepare(path verbs.Path) (local verbs.Endpoint, err error) {
-	err = q.slow(func() error { local, err = q.device.Prepare(path); return err })
+	err = q.WhileAlive(func() error { local, err = q.device.Prepare(path); return err })
 	return local, err
 }
 
 // Connect is verbs.QP.Connect.
 func (q *QP) Connect(ctx context.Context, peer verbs.Endpoint) error {
-	return q.slow(func() error { return q.device.Connect(ctx, peer) })
+	return q.WhileAlive(func() error { return q.device.Connect(ctx, peer) })
 }
 
 // SetRoom is verbs.QP.SetRoom.
 func (q *QP) SetRoom(bytes int) error {
-	return q.slow(func() error { return q.device.SetRoom(bytes) })
+	return q.WhileAlive(func() error { return q.device.SetRoom(bytes) })
 }
 
 // NewWindow is verbs.QP.NewWindow.
 func (q *QP) NewWindow() (w verbs.Window, err error) {
-	err = q.slow(func() error { w, err = q.device.NewWindow(); return err })
+	err = q.WhileAlive(func() error { w, err = q.device.NewWindow(); return err })
 	return w, err
 }
 
 // Close refuses further work and starts the flush. It is called once, off the polling path.
-// The returned channel is closed when no request is inflight.
+// The returned channel is closed when no request is inflight, or none can be made to complete.
 func (q *QP) Close(cause error) <-chan struct{} {
 	q.Lock()
 	q.stop(cause)
@@ -125,13 +126,24 @@ func (q *QP) Close(cause error) <-chan struct{} {
 }
 
 // postMarker draws out a completion that covers unsignalled requests, which leave none if they
-// succeeded. A device may refuse it; the caller's deadline then ends the wait.
+// succeeded. A device that refuses it, as siw does, has no more to say, so the wait ends there.
 func (q *QP) postMarker() {
 	q.Lock()
 	defer q.Unlock()
-	if q.Inflight() > 0 && q.signalled != q.next {
+	if q.Inflight() > 0 {
 		q.Queue(verbs.Work{Op: verbs.OpSend, Signalled: true}, nil)
-		_ = q.post()
+		if q.post() != nil {
+			q.endDrain()
+		}
+	}
+}
+
+// endDrain needs the post lock.
+func (q *QP) endDrain() {
+	select {
+	case <-q.drained:
+	default:
+		close(q.drained)
 	}
 }
 
