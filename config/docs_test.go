@@ -3,17 +3,16 @@ package config
 import (
 	"flag"
 	"fmt"
-	"os"
 	"reflect"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/rdmamsgr/rdmamsgr/internal/doctable"
 )
 
 var update = flag.Bool("update", false, "rewrite the table in docs/config.md")
-
-const page = "../docs/config.md"
 
 func TestReferencePageIsTrue(t *testing.T) {
 	var table strings.Builder
@@ -22,22 +21,9 @@ func TestReferencePageIsTrue(t *testing.T) {
 		s.resolve()
 		fmt.Fprintf(&table, "| `%s` | `%s` | %s | %s | %s |\n", s.key, s.field, s.text(), s.allowed, s.help)
 	}
-	text, err := os.ReadFile(page)
-	if err != nil {
-		t.Fatal(err)
-	}
-	head, rest, _ := strings.Cut(string(text), "this table -->\n")
-	_, tail, _ := strings.Cut(rest, "<!-- end of table")
-	want := head + "this table -->\n" + table.String() + "<!-- end of table" + tail
-	if *update {
-		if err := os.WriteFile(page, []byte(want), 0o644); err != nil {
-			t.Fatal(err)
-		}
-	} else if string(text) != want {
-		t.Error("docs/config.md is out of date; run: go test ./config -update")
-	}
+	page := doctable.Check(t, "../docs/config.md", table.String(), *update)
 
-	example := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(want)[1]
+	example := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(page)[1]
 	if c, err := load(t, example, nil); err != nil || c.MemoryBudget != 512*MiB {
 		t.Errorf("the page's example gives %v, %v", c.MemoryBudget, err)
 	}
