@@ -62,7 +62,7 @@ func New(device verbs.Device, cfg Config) (*Dispatcher, error) {
 	for range cfg.Shards {
 		s, err := newShard(d)
 		if err != nil {
-			return nil, errors.Join(err, d.Close())
+			return nil, errors.Join(err, d.Close(nil))
 		}
 		d.shards = append(d.shards, s)
 	}
@@ -79,9 +79,9 @@ func (d *Dispatcher) Caps() *verbs.Caps { return &d.caps }
 // Failed is closed when the device is lost. Its links are then retired, and d is only fit to Close.
 func (d *Dispatcher) Failed() <-chan struct{} { return d.failed }
 
-// Close retires every link, waits until they are reaped, and closes the device. The caller has
-// closed its own regions, or does so in beforeDevice, which runs once no QP is left.
-func (d *Dispatcher) Close(beforeDevice ...func()) error {
+// Close retires every link, waits until they are reaped, and closes the device. closeRegions, which
+// may be nil, runs in between, for the regions that the caller registered.
+func (d *Dispatcher) Close(closeRegions func()) error {
 	d.retireAll(verbs.ErrClosed)
 	d.live.Wait()
 	var errs []error
@@ -92,8 +92,8 @@ func (d *Dispatcher) Close(beforeDevice ...func()) error {
 		d.chunks.Close()
 		d.cfg.Metrics.Detach(d.chunks)
 	}
-	for _, f := range beforeDevice {
-		f()
+	if closeRegions != nil {
+		closeRegions()
 	}
 	errs = append(errs, d.device.Close())
 	d.events.Wait()

@@ -10,6 +10,8 @@ type Budget struct {
 	// Reclaim, if set before first use, is asked to free bytes that are only cached when a Take
 	// does not fit. It reports whether it freed any. Callers of Take may hold their own locks.
 	Reclaim func(bytes int) bool
+	// Freed, if set before first use, is called after each Give. It must not wait or lock.
+	Freed func()
 
 	limit  int64
 	advice string
@@ -60,6 +62,9 @@ func (b *Budget) Give(bytes int) {
 	b.used.Add(-int64(bytes))
 	for _, outer := range b.within {
 		outer.Give(bytes)
+	}
+	if b.Freed != nil {
+		b.Freed()
 	}
 }
 

@@ -1,0 +1,209 @@
+// Package cephrdma is Ceph's async+rdma byte stream: plain SENDs with no header and no credits.
+//
+// A Ceph peer sends whenever it likes, so its QP never shares our receive buffers. It has a few of
+// its own, which are posted again as they are read, and RNR retries hold the peer back.
+package cephrdma
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/dispatcher"
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/socket"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+const (
+	bufferSize = 128 << 10 // Ceph's default ms_async_rdma_buffer_size
+	buffers    = 8
+	room       = buffers * bufferSize
+)
+
+// Stream implements socket.Carrier.
+type Stream struct {
+	link    *dispatcher.Link
+	tcp     *socket.TCP
+	share   *verbs.Budget
+	metrics *perf.Set
+	closed  atomic.Bool
+	reaped  chan struct{}
+
+	readDeadline, writeDeadline socket.Deadline
+
+	readMu   sync.Mutex // one reader at a time
+	readable dispatcher.Signal
+	inMu     sync.Mutex // guards what follows, and the bytes that are lent
+	unread   []verbs.Completion
+	readErr  error // what follows unread
+	bytesIn  int64
+	chunksIn int64
+
+	writeMu  sync.Mutex // one writer at a time
+	writable dispatcher.Signal
+	// Guarded by the post lock.
+	parts               [][]byte
+	bytesOut, chunksOut int64
+}
+
+// Handshake makes a stream beside tcp. share caps the memory of all such streams together.
+func Handshake(ctx context.Context, d *dispatcher.Dispatcher, share *verbs.Budget, metrics *perf.Set,
+	tcp *socket.TCP, path verbs.Path,
+) (*Stream, error) {
+	if d.Caps().Link == verbs.LinkIWARP {
+		return nil, fmt.Errorf("%w: Ceph's RDMA stream is spoken on InfiniBand and RoCE, and %s is iWARP",
+			verbs.ErrUnavailable, d.Caps().Name)
+	}
+	var (
+		theirs record
+		err    error
+	)
+	if path.Passive { // no QP before a valid record
+		if theirs, err = readRecord(tcp); err != nil {
+			return nil, err
+		}
+	}
+	if err := share.Take(room); err != nil {
+		return nil, err
+	}
+	s := &Stream{tcp: tcp, share: share, metrics: metrics, reaped: make(chan struct{})}
+	s.readDeadline.Expire, s.writeDeadline.Expire = s.readable.Set, s.writable.Set
+	if _, err := d.Open(verbs.QPConfig{PrivateBuffers: buffers, PrivateSize: bufferSize}, s.bind); err != nil {
+		share.Give(room)
+		return nil, err
+	}
+	if err := s.connect(ctx, path, theirs); err != nil {
+		s.Abort()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Stream) bind(l *dispatcher.Link) dispatcher.Handler {
+	s.link = l
+	s.readable.Init(l.Shard)
+	s.writable.Init(l.Shard)
+	s.metrics.Attach(s)
+	return (*handler)(s)
+}
+
+func (s *Stream) connect(ctx context.Context, path verbs.Path, theirs record) error {
+	local, err := s.link.Prepare(path)
+	if err != nil {
+		return err
+	}
+	ours := record{Endpoint: local}
+	if !path.Passive {
+		if err := ours.write(s.tcp); err != nil {
+			return err
+		}
+		if theirs, err = readRecord(s.tcp); err != nil {
+			return err
+		}
+	}
+	if err := s.link.Connect(ctx, theirs.Endpoint); err != nil {
+		return err
+	}
+	ours.peerQPN = theirs.QPN
+	if err := ours.write(s.tcp); err != nil || !path.Passive {
+		return err
+	}
+	_, err = readRecord(s.tcp) // the dialler's QP is ready
+	return err
+}
+
+// Start watches the socket, on which nothing more may come. done is called when all is given back.
+func (s *Stream) Start(done func()) {
+	go func() {
+		_, err := s.tcp.Read(make([]byte, 1))
+		if err == nil {
+			err = errors.New("the peer wrote to its socket after the handshake")
+		} else if err == io.EOF {
+			err = errors.New("the peer went away without closing")
+		}
+		s.link.Retire(err)
+		<-s.reaped
+		done()
+	}()
+}
+
+// SetReadDeadline implements socket.Carrier.
+func (s *Stream) SetReadDeadline(at time.Time) error { s.readDeadline.Set(at); return nil }
+
+// SetWriteDeadline implements socket.Carrier.
+func (s *Stream) SetWriteDeadline(at time.Time) error { s.writeDeadline.Set(at); return nil }
+
+// CloseWrite fails, because Ceph takes the end of either direction for the end of both.
+func (s *Stream) CloseWrite() error {
+	return fmt.Errorf("half-close of Ceph's RDMA stream: %w", errors.ErrUnsupported)
+}
+
+// Close sends Ceph's FIN, an empty message, and waits for the device to deliver it.
+func (s *Stream) Close() error {
+	if !s.shut() {
+		return net.ErrClosed
+	}
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	s.writeDeadline.Set(time.Now().Add(socket.CloseWait))
+	s.link.Lock()
+	if s.link.Err() == nil { // writers leave it a slot
+		s.link.Queue(verbs.Work{Op: verbs.OpSend, Signalled: true}, nil)
+		_ = s.link.Ring() // the loop sees the error
+	}
+	for s.link.Inflight() > 0 && s.link.Err() == nil && s.writeDeadline.Err() == nil {
+		s.link.Unlock()
+		s.writable.Wait()
+		s.link.Lock()
+	}
+	s.link.Unlock()
+	s.writeDeadline.Set(time.Time{})
+	s.link.Retire(net.ErrClosed)
+	return nil
+}
+
+// Abort implements socket.Carrier.
+func (s *Stream) Abort() {
+	s.shut()
+	s.link.Retire(net.ErrClosed)
+}
+
+func (s *Stream) shut() (first bool) {
+	if s.closed.Swap(true) {
+		return false
+	}
+	s.readDeadline.Set(time.Time{})
+	s.writeDeadline.Set(time.Time{})
+	s.readable.Set()
+	s.writable.Set()
+	return true
+}
+
+func (s *Stream) blocked(d *socket.Deadline) error {
+	if s.closed.Load() {
+		return net.ErrClosed
+	}
+	return d.Err()
+}
+
+// Count implements perf.Source.
+func (s *Stream) Count(c *perf.Counts) {
+	s.inMu.Lock()
+	c[perf.RxChunks] += s.chunksIn
+	c[perf.RxBytes] += s.bytesIn
+	c[perf.CopiedBytes] += s.bytesIn
+	s.inMu.Unlock()
+	s.link.Lock()
+	defer s.link.Unlock()
+	s.link.Count(c)
+	c[perf.TxChunks] += s.chunksOut
+	c[perf.TxBytes] += s.bytesOut
+	c[perf.CopiedBytes] += s.bytesOut
+	c[perf.ReceiveRoomBytes] += room
+}

@@ -1,0 +1,41 @@
+package pool
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// Poison is what a released buffer is filled with in debug mode, for a device or a peer to find.
+const Poison = 0xdb
+
+// maxQuarantine keeps the mappings that protection splits off well below the kernel's limit.
+const maxQuarantine = 1024
+
+// quarantineLocked makes a released block fault when touched, until its memory is needed.
+func (p *Pool) quarantineLocked(k *block) {
+	k.mem[0] = Poison
+	for filled := 1; filled < len(k.mem); filled *= 2 {
+		copy(k.mem[filled:], k.mem[:filled])
+	}
+	_ = unix.Mprotect(k.mem, unix.PROT_NONE) // failing that, the poison is still there
+	if p.quarantine = append(p.quarantine, k); len(p.quarantine) > maxQuarantine {
+		p.freeLocked(p.quarantine[0])
+		p.quarantine = p.quarantine[1:]
+	}
+}
+
+func unprotect(mem []byte) {
+	_ = unix.Mprotect(mem, unix.PROT_READ|unix.PROT_WRITE) // if this fails, the next Commit does
+}
+
+func (p *Pool) leaksLocked() error {
+	var leaks []error
+	for _, b := range p.blocks {
+		if b != nil && p.debug {
+			leaks = append(leaks, fmt.Errorf("rdma: a buffer of %d bytes was never released; %s", b.size, b.origin()))
+		}
+	}
+	return errors.Join(leaks...)
+}

@@ -1,0 +1,268 @@
+// Package pool is a stack's reference-counted, page-aligned buffers. They lie in one arena that shm
+// peers map, and are registered with a NIC when they first cross it.
+package pool
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/bits"
+	"net"
+	"os"
+	"runtime"
+	"sync"
+
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// Pool is safe for concurrent use.
+type Pool struct {
+	Arena *verbs.Arena
+
+	budget  *verbs.Budget
+	pinned  *verbs.Budget // charged for each registration
+	metrics *perf.Set
+	debug   bool
+
+	mu         sync.Mutex // guards what follows, and every block's regions
+	unused     extents
+	cached     map[int][]*block   // free blocks by size, still committed and registered
+	blocks     map[*block]*Buffer // every block, and its buffer while it has one
+	quarantine []*block           // in debug mode, released blocks that fault when touched
+	held       int                // bytes of the blocks that have a buffer
+	buffers    int
+	turn       chan struct{} // held by the Alloc that has waited longest
+	freed      chan struct{} // tells that one to try again
+	closed     bool
+}
+
+type block struct {
+	start   int
+	mem     []byte
+	dirty   int // nothing past this was ever handed out, or it has been cleared
+	regions []registration
+}
+
+// The budget's shares, in eighths. Alloc stops at half, so that a sender can never take the memory
+// that receiving needs, and receiving leaves a quarter for streams.
+const allocEighths, receiveEighths = 4, 6
+
+// New returns a pool within budget. pinned bounds its registrations.
+func New(budget, pinned *verbs.Budget, metrics *perf.Set, debug bool) (*Pool, error) {
+	size := 4 * roundUp(budget.Limit(), os.Getpagesize()) // addresses are free, and spare ones defeat fragmentation
+	arena, err := verbs.NewArena("rdmamsgr-pool", size)
+	if err != nil {
+		return nil, err
+	}
+	return &Pool{
+		Arena: arena, budget: budget, pinned: pinned, metrics: metrics, debug: debug,
+		unused: extents{{0, size}}, cached: make(map[int][]*block), blocks: make(map[*block]*Buffer),
+		turn: make(chan struct{}, 1), freed: make(chan struct{}, 1),
+	}, nil
+}
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
+// blockSize rounds up to one of eight sizes for each doubling, so that blocks get used again.
+func blockSize(n int) int {
+	return roundUp(max(n, 1), max(os.Getpagesize(), 1<<bits.Len(uint(n))/16))
+}
+
+func (p *Pool) share(eighths int) int { return p.budget.Limit() / 8 * eighths }
+
+// Alloc waits for a buffer of size bytes. Waiters are served in order.
+func (p *Pool) Alloc(ctx context.Context, size int) (*Buffer, error) {
+	if limit := p.share(allocEighths); size < 0 || size > limit || blockSize(size) > limit {
+		return nil, fmt.Errorf("%w: a pool buffer has 0 to %d bytes, half of MemoryBudget, and %d were asked for",
+			verbs.ErrExhausted, limit, size)
+	}
+	if len(p.turn) == 0 {
+		if b, err := p.get(size, allocEighths); !errors.Is(err, verbs.ErrExhausted) {
+			return b, err
+		}
+	}
+	p.metrics.Add(perf.PoolWaits, 1)
+	select {
+	case p.turn <- struct{}{}:
+		defer func() { <-p.turn }()
+	case <-ctx.Done():
+		return nil, gaveUp(ctx)
+	}
+	for {
+		if b, err := p.get(size, allocEighths); !errors.Is(err, verbs.ErrExhausted) {
+			return b, err
+		}
+		select {
+		case <-p.freed:
+		case <-ctx.Done():
+			return nil, gaveUp(ctx)
+		}
+	}
+}
+
+func gaveUp(ctx context.Context) error {
+	return fmt.Errorf("%w while waiting for a pool buffer: %w", context.Cause(ctx), verbs.ErrExhausted)
+}
+
+// TryAlloc never waits, and may use the share that is kept for receiving.
+func (p *Pool) TryAlloc(size int) (*Buffer, error) {
+	if size < 0 || size > p.budget.Limit() {
+		return nil, fmt.Errorf("%w: no pool buffer can have %d bytes", verbs.ErrExhausted, size)
+	}
+	return p.get(size, receiveEighths)
+}
+
+// Wake tells a waiting Alloc that some of the budget has come back.
+func (p *Pool) Wake() {
+	select {
+	case p.freed <- struct{}{}:
+	default:
+	}
+}
+
+var errShareUsed = fmt.Errorf("%w: pool buffers hold their whole share; release some or raise MemoryBudget", verbs.ErrExhausted)
+
+func (p *Pool) get(size, eighths int) (*Buffer, error) {
+	b, rounded := &Buffer{pool: p, size: size}, blockSize(size)
+	b.refs.Store(1)
+	if p.debug {
+		runtime.Callers(4, b.site[:])
+	}
+
+	p.mu.Lock()
+	switch {
+	case p.closed:
+		p.mu.Unlock()
+		return nil, net.ErrClosed
+	case p.held+rounded > p.share(eighths):
+		p.mu.Unlock()
+		return nil, errShareUsed
+	}
+	p.held += rounded
+	p.buffers++
+	if free := p.cached[rounded]; len(free) > 0 {
+		b.block, p.cached[rounded] = free[len(free)-1], free[:len(free)-1]
+	} else {
+		p.mu.Unlock()
+		k, err := p.newBlock(rounded)
+		p.mu.Lock()
+		if b.block = k; err != nil {
+			p.forgetLocked(rounded)
+			p.mu.Unlock()
+			return nil, err
+		}
+	}
+	p.blocks[b.block] = b
+	p.mu.Unlock()
+	b.block.dirty = max(b.block.dirty, size)
+	return b, nil
+}
+
+func (p *Pool) newBlock(size int) (*block, error) {
+	if err := p.budget.Take(size); err != nil {
+		return nil, err
+	}
+	p.mu.Lock()
+	start, ok := p.unused.take(size)
+	for !ok && p.evictLocked(size) {
+		start, ok = p.unused.take(size)
+	}
+	p.mu.Unlock()
+	if !ok {
+		p.budget.Give(size)
+		return nil, errShareUsed
+	}
+	k := &block{start: start, mem: p.Arena.Mem[start : start+size : start+size]}
+	if err := verbs.Commit(k.mem); err != nil {
+		p.mu.Lock()
+		p.freeLocked(k)
+		p.mu.Unlock()
+		return nil, err
+	}
+	return k, nil
+}
+
+func (p *Pool) put(b *Buffer) {
+	k := b.block
+	p.mu.Lock()
+	p.blocks[k] = nil
+	switch {
+	case p.closed:
+		p.freeLocked(k)
+	case p.debug:
+		p.quarantineLocked(k)
+	default:
+		p.cached[len(k.mem)] = append(p.cached[len(k.mem)], k)
+	}
+	p.forgetLocked(len(k.mem))
+	p.mu.Unlock()
+	p.Wake()
+}
+
+// forgetLocked ends the account of one buffer. The arena outlives Close until the last is gone.
+func (p *Pool) forgetLocked(size int) {
+	p.held -= size
+	if p.buffers--; p.closed && p.buffers == 0 {
+		_ = p.Arena.Close() // unmapping our own whole mapping cannot fail
+	}
+}
+
+// Reclaim frees cached blocks, of about size bytes, and reports whether there were any.
+func (p *Pool) Reclaim(size int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.evictLocked(size)
+}
+
+func (p *Pool) evictLocked(size int) bool {
+	freed := 0
+	for class, free := range p.cached {
+		for ; len(free) > 0 && freed < size; free = free[1:] {
+			p.freeLocked(free[0])
+			freed += class
+		}
+		p.cached[class] = free
+	}
+	for ; len(p.quarantine) > 0 && freed < size; p.quarantine = p.quarantine[1:] {
+		freed += len(p.quarantine[0].mem)
+		p.freeLocked(p.quarantine[0])
+	}
+	return freed > 0
+}
+
+func (p *Pool) freeLocked(k *block) {
+	delete(p.blocks, k)
+	if !p.deregisterLocked(k, nil) {
+		return // the device still has it, so it stays charged and unused
+	}
+	if p.debug {
+		unprotect(k.mem)
+	}
+	verbs.Decommit(k.mem)
+	p.unused.give(k.start, len(k.mem))
+	p.budget.Give(len(k.mem))
+}
+
+// Close frees what is not held. Held buffers stay valid until they are released; in debug mode
+// they are reported as leaks.
+func (p *Pool) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.Wake()
+	p.closed = true
+	p.evictLocked(len(p.Arena.Mem))
+	if p.buffers == 0 {
+		return p.Arena.Close()
+	}
+	p.Arena.CloseFD()
+	return p.leaksLocked()
+}
+
+// Count implements perf.Source.
+func (p *Pool) Count(c *perf.Counts) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	c[perf.PoolBuffers] += int64(p.buffers)
+	c[perf.PoolBytes] += int64(p.held)
+}

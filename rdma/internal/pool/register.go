@@ -1,0 +1,59 @@
+package pool
+
+import (
+	"slices"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+type registration struct {
+	device verbs.Device
+	region verbs.Region
+}
+
+// register gives each block a region of its own, so that no key ever covers two buffers.
+// The caller has a QP on device, so Forget does not run meanwhile.
+func (p *Pool) register(k *block, device verbs.Device) (verbs.Region, error) {
+	p.mu.Lock()
+	i := slices.IndexFunc(k.regions, func(r registration) bool { return r.device == device })
+	if i >= 0 {
+		defer p.mu.Unlock()
+		return k.regions[i].region, nil
+	}
+	p.mu.Unlock()
+
+	if err := p.pinned.Take(len(k.mem)); err != nil {
+		return nil, err
+	}
+	region, err := device.Register(k.mem, verbs.AccessBind)
+	if err != nil {
+		p.pinned.Give(len(k.mem))
+		return nil, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	k.regions = append(k.regions, registration{device, region})
+	return region, nil
+}
+
+// Forget closes every registration with device, which has no QP left.
+func (p *Pool) Forget(device verbs.Device) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for k := range p.blocks {
+		p.deregisterLocked(k, device)
+	}
+}
+
+// deregisterLocked closes k's registrations with device, or with all if it is nil, and reports
+// whether none is left.
+func (p *Pool) deregisterLocked(k *block, device verbs.Device) bool {
+	k.regions = slices.DeleteFunc(k.regions, func(r registration) bool {
+		if device != nil && r.device != device || r.region.Close() != nil {
+			return false
+		}
+		p.pinned.Give(len(k.mem))
+		return true
+	})
+	return len(k.regions) == 0
+}

@@ -1,0 +1,50 @@
+// Package socket is what every kind of stream has in common, and the two kinds that need no queue
+// pair: TCP, and TLS over any other.
+package socket
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"time"
+)
+
+// Carrier moves the bytes of a connection. Its methods are safe for concurrent use, and mean what
+// those of rdma.Conn do.
+type Carrier interface {
+	io.ReadWriteCloser
+	Writev(parts [][]byte) (int, error)
+	TryWrite(p []byte) (int, error)
+	CloseWrite() error
+	Abort()
+	SetReadDeadline(time.Time) error
+	SetWriteDeadline(time.Time) error
+}
+
+const (
+	// CloseWait bounds how long Close waits for bytes that would be lost if the process exited.
+	CloseWait = 2 * time.Second
+	// Linger bounds how long a closed stream goes on delivering to a peer that takes nothing.
+	Linger = time.Minute
+)
+
+// ErrPeerLost matches the error of a stream that ended without its peer closing it.
+var ErrPeerLost = errors.New("connection lost")
+
+// Lost makes cause match ErrPeerLost.
+func Lost(cause error) error {
+	if errors.Is(cause, ErrPeerLost) {
+		return cause
+	}
+	return fmt.Errorf("%w: %w", ErrPeerLost, cause)
+}
+
+// Await waits until done is closed, or for limit.
+func Await(done <-chan struct{}, limit time.Duration) {
+	timeout := time.NewTimer(limit)
+	defer timeout.Stop()
+	select {
+	case <-done:
+	case <-timeout.C:
+	}
+}

@@ -1,0 +1,224 @@
+package socket
+
+import (
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// TCP is a Carrier on a socket. While it is open the socket is set to reset on close, so that a
+// process that dies gives its peer an error and not EOF.
+type TCP struct {
+	*net.TCPConn
+	raw     syscall.RawConn
+	done    func()
+	closed  atomic.Bool
+	aborted chan struct{} // ends the lingering
+	abort   sync.Once
+
+	writeMu  sync.Mutex // guards what follows
+	reset    error      // the kernel reports a reset once, and a write got it
+	buffers  net.Buffers
+	try      []byte
+	tried    int
+	tryErr   error
+	tryWrite func(fd uintptr) bool // made once, so that TryWrite does not allocate
+}
+
+// KeepAlive finds a silent host in about 20 s.
+var KeepAlive = net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 2 * time.Second, Count: 5}
+
+// NewTCP takes over conn. done is called when its descriptor is closed.
+func NewTCP(conn *net.TCPConn, done func()) *TCP {
+	raw, _ := conn.SyscallConn() // fails only for a nil conn
+	_ = conn.SetLinger(0)        // fails only if the socket is closed, which the first use reports
+	t := &TCP{TCPConn: conn, raw: raw, done: done, aborted: make(chan struct{})}
+	t.tryWrite = func(fd uintptr) bool {
+		t.tried, t.tryErr = unix.Write(int(fd), t.try)
+		return true
+	}
+	return t
+}
+
+// Peek fills p with the first bytes, which stay unread.
+func (t *TCP) Peek(p []byte) error {
+	var (
+		n   int
+		err error
+	)
+	if waitErr := t.raw.Read(func(fd uintptr) bool {
+		n, _, err = unix.Recvfrom(int(fd), p, unix.MSG_PEEK)
+		return err != unix.EAGAIN && (err != nil || n == 0 || n == len(p) || !t.established(fd))
+	}); waitErr != nil {
+		return waitErr
+	}
+	if err == nil && n < len(p) {
+		err = io.EOF
+	}
+	return err
+}
+
+func (*TCP) established(fd uintptr) bool { return state(fd) == unix.BPF_TCP_ESTABLISHED }
+
+func state(fd uintptr) uint8 {
+	info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return unix.BPF_TCP_CLOSE
+	}
+	return info.State
+}
+
+func (t *TCP) Read(p []byte) (int, error) {
+	n, err := t.TCPConn.Read(p)
+	if err == io.EOF {
+		return n, t.endOfStream()
+	}
+	return n, classify(err)
+}
+
+// endOfStream tells the peer's close from a reset that a write has already consumed.
+func (t *TCP) endOfStream() error {
+	dead := false
+	_ = t.raw.Control(func(fd uintptr) { dead = state(fd) == unix.BPF_TCP_CLOSE })
+	if dead { // so no write is blocked
+		t.writeMu.Lock()
+		defer t.writeMu.Unlock()
+		if t.reset != nil {
+			return t.reset
+		}
+	}
+	return io.EOF
+}
+
+func classify(err error) error {
+	if err == nil {
+		return nil
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.EPIPE {
+		return Lost(err)
+	}
+	return err
+}
+
+func (t *TCP) wroteLocked(n int, err error) (int, error) {
+	if err = classify(err); err != nil && errors.Is(err, ErrPeerLost) {
+		t.reset = err
+	}
+	return n, err
+}
+
+func (t *TCP) Write(p []byte) (int, error) {
+	t.writeMu.Lock()
+	defer t.writeMu.Unlock()
+	return t.wroteLocked(t.TCPConn.Write(p))
+}
+
+// Writev implements Carrier.
+func (t *TCP) Writev(parts [][]byte) (int, error) {
+	t.writeMu.Lock()
+	defer t.writeMu.Unlock()
+	t.buffers = parts
+	n, err := t.buffers.WriteTo(t.TCPConn)
+	t.buffers = nil
+	return t.wroteLocked(int(n), err)
+}
+
+// TryWrite implements Carrier.
+func (t *TCP) TryWrite(p []byte) (int, error) {
+	if !t.writeMu.TryLock() {
+		return 0, nil
+	}
+	defer t.writeMu.Unlock()
+	t.try = p
+	err := t.raw.Write(t.tryWrite)
+	t.try = nil
+	if err != nil || t.tryErr == unix.EAGAIN || t.tryErr == unix.EINTR {
+		return 0, err
+	}
+	return t.wroteLocked(max(t.tried, 0), t.tryErr)
+}
+
+// CloseWrite implements Carrier.
+func (t *TCP) CloseWrite() error {
+	if err := t.SetLinger(-1); err != nil {
+		return err
+	}
+	if err := t.TCPConn.CloseWrite(); !errors.Is(err, syscall.ENOTCONN) { // the reads say why
+		return err
+	}
+	return nil
+}
+
+// Abort implements Carrier.
+func (t *TCP) Abort() {
+	t.abort.Do(func() { close(t.aborted) })
+	if !t.closed.Swap(true) {
+		_ = t.TCPConn.Close() // a reset has nothing to report
+		t.done()
+	}
+}
+
+// Close implements Carrier. A socket that is closed with bytes unread, or that gets more, is reset
+// and loses what it had not sent. So a second descriptor keeps it open until all is acknowledged.
+func (t *TCP) Close() error {
+	if t.closed.Swap(true) {
+		return net.ErrClosed
+	}
+	kept := -1
+	_ = t.SetLinger(-1)
+	_ = t.raw.Control(func(fd uintptr) {
+		if unacknowledged(int(fd)) > 0 {
+			kept, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) // failing that, the kernel does its best
+		} else {
+			_ = unix.Shutdown(int(fd), unix.SHUT_WR) // EOF goes ahead of any reset
+		}
+	})
+	err := t.TCPConn.Close()
+	if kept < 0 {
+		t.done()
+	} else {
+		_ = unix.Shutdown(kept, unix.SHUT_WR)
+		go t.linger(kept)
+	}
+	return err
+}
+
+func unacknowledged(fd int) int {
+	if state(uintptr(fd)) == unix.BPF_TCP_CLOSE {
+		return 0
+	}
+	n, _ := unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+	return n
+}
+
+func (t *TCP) linger(fd int) {
+	defer t.done()
+	defer unix.Close(fd) //nolint:errcheck // nobody is left to tell
+	unread := make([]byte, 64<<10)
+	last, giveUp := 0, time.Time{}
+	for pause := 200 * time.Microsecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		for range 128 { // a peer that is blocked writing may not read until it is done
+			if n, _ := unix.Read(fd, unread); n <= 0 {
+				break
+			}
+		}
+		left := unacknowledged(fd)
+		if left != last {
+			last, giveUp = left, time.Now().Add(Linger)
+		}
+		if left == 0 || time.Now().After(giveUp) {
+			return
+		}
+		select {
+		case <-t.aborted:
+			return
+		case <-time.After(pause):
+		}
+	}
+}

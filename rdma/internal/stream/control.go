@@ -1,0 +1,65 @@
+package stream
+
+import "github.com/rdmamsgr/rdmamsgr/verbs"
+
+// A control message needs no credit, so it cannot be stuck behind data. Each end has at most one
+// unanswered, and answers each once, so the two control slots always suffice.
+
+// hear acts on the latest header that arrived, and on the flags of all that came with it.
+func (s *Stream) hear(h header, said flags) error {
+	s.link.Lock()
+	defer s.link.Unlock()
+	if h.granted()-s.creditUsed > verbs.MaxRoom || int32(h.granted()-s.creditLimit) < 0 {
+		return violation("it granted a credit that cannot be")
+	}
+	if h.granted() != s.creditLimit {
+		s.creditLimit = h.granted()
+		s.wakeWriterLocked()
+	}
+	if err := s.returnedLocked(h.pulled()); err != nil {
+		return err
+	}
+	s.asked = s.asked && said&flagAnswer == 0
+	s.owesAnswer = s.owesAnswer || said&flagAsk != 0
+	s.pumpLocked()
+	return nil
+}
+
+// Sent implements dispatcher.Handler.
+func (h *handler) Sent() {
+	s := (*Stream)(h)
+	if s.held != nil && s.link.Err() == nil {
+		s.queueHeldLocked()
+		_ = s.ringLocked() // an error ends the stream
+	}
+	s.pumpLocked()
+	s.wakeWriterLocked()
+	if s.pullWaits {
+		s.pullWaits = false
+		s.pulledIn.Set()
+	}
+}
+
+// pumpLocked posts what no writer is there to post. Whatever finds no slot or chunk now is tried
+// again on the next completion, which is sure to come.
+func (s *Stream) pumpLocked() {
+	if s.link.Err() != nil {
+		return
+	}
+	s.closeWindowsLocked()
+	news := s.granted-s.grantedSent > s.grantAt || s.pulled != s.pulledSent || s.urgent
+	var f flags
+	if news && !s.asked {
+		f = flagAsk
+	}
+	if f == 0 && !s.owesAnswer || s.slotsLocked() <= 0 || s.link.Err() != nil {
+		return
+	}
+	if chunk, ok := s.bufferForLocked(0); ok {
+		s.queueRecordLocked(chunk, kindControl, f, nil)
+		if f == flagAsk {
+			s.asked, s.urgent = true, false
+		}
+		_ = s.ringLocked() // an error ends the stream
+	}
+}

@@ -1,0 +1,228 @@
+package stream
+
+import (
+	"maps"
+	"math/bits"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// flow is the receiver's side of the credits. The window is the peer's credit plus what has arrived
+// and is not released. It never exceeds the room that the provider holds, so a message always finds
+// a buffer.
+type flow struct {
+	releaseAt int // guarded by readMu
+
+	flowMu      sync.Mutex // guards what follows
+	room        int
+	window      int
+	target      int // what the window shrinks to, by not being granted again
+	roomGone    bool
+	copiedIn    int64
+	pulledBytes int64
+	seenAtSweep int64 // messagesIn
+}
+
+const growthFactor = 4
+
+// releaseConsumed refills the receive queue and only then grants the room again. It needs readMu.
+func (s *Stream) releaseConsumed() {
+	if s.freed == 0 && s.copied == 0 {
+		return
+	}
+	if len(s.consumed) > 0 {
+		s.link.Shard.Release(s.consumed)
+		s.consumed = s.consumed[:0]
+	}
+	s.flowMu.Lock()
+	s.copiedIn += s.copied
+	if s.room > verbs.MinRoom {
+		s.target = min(s.target, 2*s.rooms.share())
+	}
+	s.regrantLocked(s.freed)
+	s.releaseAt = s.target / 8
+	s.flowMu.Unlock()
+	s.freed, s.copied = 0, 0
+}
+
+// regrantLocked offers freed bytes of the window again, less what it has to shrink by.
+func (s *Stream) regrantLocked(freed int) {
+	kept := min(freed, s.window-s.target)
+	s.window -= kept
+	shrunk := s.window == s.target && s.room > s.window && s.resizeLocked(s.window)
+	// The shrinking is finished by the peer's next message, which the answer to ours provides.
+	s.grantLocked(freed-kept, shrunk)
+}
+
+func (s *Stream) grantLocked(bytes int, urgent bool) {
+	s.inMu.Lock()
+	s.allowed += uint32(bytes)
+	s.inMu.Unlock()
+	s.link.Lock()
+	s.granted += uint32(bytes)
+	s.grantAt = uint32(max(s.window/4, verbs.MinRoom/2))
+	s.urgent = s.urgent || urgent
+	s.pumpLocked()
+	s.link.Unlock()
+}
+
+// grow widens the window of a stream whose peer ran out of credit. It needs readMu.
+func (s *Stream) grow() {
+	s.flowMu.Lock()
+	defer s.flowMu.Unlock()
+	want := min(s.target*growthFactor, s.rooms.share())
+	if want <= s.target || want > s.room && !s.resizeLocked(want) {
+		return
+	}
+	s.target = want
+	if extra := want - s.window; extra > 0 {
+		s.window = want
+		s.grantLocked(extra, false)
+	}
+}
+
+func (s *Stream) resizeLocked(room int) bool {
+	if s.roomGone || !s.rooms.claim(s, s.room, room) {
+		return false
+	}
+	if s.link.SetRoom(room) != nil {
+		s.rooms.unclaim(s, room, s.room)
+		s.rooms.Recall()
+		return false
+	}
+	s.room = room
+	return true
+}
+
+// recall takes back the credit of a stream that has been idle since the last sweep.
+func (s *Stream) recall() {
+	s.flowMu.Lock()
+	s.inMu.Lock()
+	idle := s.seenAtSweep == s.messagesIn
+	s.seenAtSweep = s.messagesIn
+	s.inMu.Unlock()
+	if idle {
+		s.target = verbs.MinRoom
+	}
+	s.flowMu.Unlock()
+	if idle {
+		s.releaseIfIdle()
+		s.notify(noticeRecall, 0)
+	}
+}
+
+// forfeit gives up the credit above the floor.
+func (s *Stream) forfeit() {
+	s.link.Lock()
+	spare := max(0, s.creditLocked()-verbs.MinRoom)
+	s.creditUsed += uint32(spare)
+	s.link.Unlock()
+	s.notify(noticeForfeit, uint32(spare))
+}
+
+func (s *Stream) forfeited(bytes uint32) error {
+	s.flowMu.Lock()
+	defer s.flowMu.Unlock()
+	s.inMu.Lock()
+	valid := bytes <= s.allowed-s.arrived && int(bytes)%s.caps.RoomUnit == 0
+	if valid {
+		s.arrived += bytes
+	}
+	s.inMu.Unlock()
+	if !valid {
+		return violation("it gave back credit that it did not have")
+	}
+	s.regrantLocked(int(bytes))
+	return nil
+}
+
+func (s *Stream) dropRoom() {
+	s.flowMu.Lock()
+	defer s.flowMu.Unlock()
+	s.rooms.unclaim(s, s.room, verbs.MinRoom)
+	s.room, s.roomGone = 0, true
+}
+
+// Rooms shares out the receive room that streams may hold above their floors.
+type Rooms struct {
+	limit    int
+	count    atomic.Int64 // len(grown)
+	sweeping atomic.Bool
+	sweeps   sync.WaitGroup
+
+	mu    sync.Mutex // guards what follows
+	used  int
+	grown map[*Stream]struct{}
+}
+
+// NewRooms lets streams grow by limit bytes together.
+func NewRooms(limit int) *Rooms { return &Rooms{limit: limit, grown: make(map[*Stream]struct{})} }
+
+// share is the room that each busy stream may ask for: a power of two.
+func (r *Rooms) share() int {
+	fair := r.limit / int(r.count.Load()+1)
+	if fair < verbs.MaxRoom {
+		r.Recall()
+	}
+	return min(1<<bits.Len(uint(max(fair, verbs.MinRoom)))/2, verbs.MaxRoom)
+}
+
+func (r *Rooms) claim(s *Stream, from, to int) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if to > from && r.used+to-from > r.limit {
+		r.Recall()
+		return false
+	}
+	r.moveLocked(s, from, to)
+	return true
+}
+
+func (r *Rooms) unclaim(s *Stream, from, to int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.moveLocked(s, from, to)
+}
+
+func (r *Rooms) moveLocked(s *Stream, from, to int) {
+	r.used += to - from
+	if to > verbs.MinRoom {
+		r.grown[s] = struct{}{}
+	} else {
+		delete(r.grown, s)
+	}
+	r.count.Store(int64(len(r.grown)))
+}
+
+// sweepGap is how long a stream must be silent, while room is short, to lose its credit.
+const sweepGap = 50 * time.Millisecond
+
+// Recall asks the peers of idle streams, in the background, for their credit.
+func (r *Rooms) Recall() {
+	if r.sweeping.Load() || r.count.Load() == 0 || !r.sweeping.CompareAndSwap(false, true) {
+		return
+	}
+	r.sweeps.Go(func() {
+		defer r.sweeping.Store(false)
+		r.sweep()
+		time.Sleep(sweepGap)
+		r.sweep()
+		time.Sleep(sweepGap)
+	})
+}
+
+func (r *Rooms) sweep() {
+	r.mu.Lock()
+	streams := slices.Collect(maps.Keys(r.grown))
+	r.mu.Unlock()
+	for _, s := range streams {
+		s.recall()
+	}
+}
+
+// Close waits for a sweep, once the streams are gone.
+func (r *Rooms) Close() { r.sweeps.Wait() }

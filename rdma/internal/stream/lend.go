@@ -1,0 +1,148 @@
+package stream
+
+import (
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/pool"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// minLent is the size from which a pull beats copying.
+const minLent = 64 << 10
+
+// lending is the pool buffers that the peer may pull. Announcement n uses window n modulo
+// MaxWindows. The stream holds a reference from before the bind until the invalidation completes
+// or the QP is destroyed: never less, whatever the caller's deadline. Guarded by the post lock.
+type lending struct {
+	windows   [verbs.MaxWindows]verbs.Window // made under writeMu, as they are first needed
+	lent      [verbs.MaxWindows]*pool.Buffer
+	orphans   []*pool.Buffer // whose invalidation failed
+	announced uint16
+	returned  uint16 // the peer is done with those before this
+	shut      uint16 // the windows before this have been invalidated
+	lentBytes int64
+	record    [announcementSize]byte
+}
+
+// WriteBuffer puts b's bytes in the stream, without copying them if it can.
+func (s *Stream) WriteBuffer(b *pool.Buffer) error {
+	data := b.Bytes()
+	if s.pulls && len(data) >= minLent && b.From(s.env.Pool) {
+		if lent, err := s.lend(b); lent || err != nil {
+			return err
+		}
+	}
+	_, err := s.Write(data)
+	return err
+}
+
+// lend announces b, unless the device has no memory or no window for it.
+func (s *Stream) lend(b *pool.Buffer) (lent bool, err error) {
+	region, ok := s.regionOf(b)
+	if !ok {
+		return false, nil
+	}
+	if !s.caps.Immediate {
+		b.ClearTail()
+	}
+	noWindow := false
+	err = s.writeSlowly(true, func() (bool, error) {
+		window := &s.windows[s.announced%verbs.MaxWindows]
+		if *window == nil {
+			s.link.Unlock()
+			made, err := s.link.NewWindow()
+			s.link.Lock()
+			if noWindow = err != nil; !noWindow {
+				*window = made
+			}
+			return true, nil
+		}
+		s.queueHeldLocked()
+		lent = s.announceLocked(b, region, *window)
+		return lent, s.ringLocked()
+	}, func() bool { return lent || noWindow })
+	return lent, err
+}
+
+// regionOf registers b where the device needs that.
+func (s *Stream) regionOf(b *pool.Buffer) (region verbs.Region, ok bool) {
+	if s.caps.Immediate {
+		return nil, true
+	}
+	err := s.link.WhileAlive(func() (err error) { region, err = b.Region(s.device); return err })
+	return region, err == nil
+}
+
+func (s *Stream) announceLocked(b *pool.Buffer, region verbs.Region, window verbs.Window) bool {
+	if s.maxPayloadLocked() < announcementSize {
+		s.starved = true
+		return false
+	}
+	if s.announced-s.shut == verbs.MaxWindows || s.link.Slots() < 2 {
+		return false
+	}
+	chunk, ok := s.bufferForLocked(announcementSize)
+	if !ok {
+		return false
+	}
+	data := b.Bytes()
+	b.Retain()
+	s.lent[s.announced%verbs.MaxWindows] = b
+	s.announced++
+	s.lentBytes += int64(len(data))
+	record := announcement{remote: window.Next(data), length: len(data)}.append(s.record[:0])
+	s.link.Queue(verbs.Work{Op: verbs.OpBind, Window: window, Data: data, Region: region}, nil)
+	s.queueRecordLocked(chunk, kindBuffer, 0, record)
+	return true
+}
+
+func (s *Stream) returnedLocked(total uint16) error {
+	if total-s.returned > s.announced-s.returned {
+		return violation("it returned a buffer that it was not lent")
+	}
+	s.returned = total
+	return nil
+}
+
+// closeWindowsLocked invalidates the windows that the peer is done with. Each buffer's reference
+// passes to that request.
+func (s *Stream) closeWindowsLocked() {
+	if s.shut == s.returned {
+		return
+	}
+	for ; s.shut != s.returned && s.slotsLocked() > 0; s.shut++ {
+		i := s.shut % verbs.MaxWindows
+		s.link.Queue(verbs.Work{Op: verbs.OpInvalidate, Window: s.windows[i]}, invalidation{s, s.lent[i]})
+		s.lent[i] = nil
+	}
+	_ = s.ringLocked() // an error ends the stream
+	s.wakeWriterLocked()
+}
+
+// invalidation holds a buffer until its window is known to be shut.
+type invalidation struct {
+	stream *Stream
+	buffer *pool.Buffer
+}
+
+// Release implements qp.Hold. A request that failed or was flushed has shut nothing, so the buffer
+// then waits for the QP's destruction.
+func (v invalidation) Release() {
+	if s := v.stream; s.link.Err() != nil {
+		s.orphans = append(s.orphans, v.buffer)
+	} else {
+		v.buffer.Release()
+	}
+}
+
+// releaseLent lets go of what was still open to the peer, once the QP is destroyed.
+func (s *Stream) releaseLent() {
+	s.link.Lock()
+	buffers := append(s.orphans, s.lent[:]...)
+	s.orphans = nil
+	clear(s.lent[:])
+	s.link.Unlock()
+	for _, b := range buffers {
+		if b != nil {
+			b.Release()
+		}
+	}
+}

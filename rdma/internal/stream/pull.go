@@ -1,0 +1,270 @@
+package stream
+
+import (
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/dispatcher"
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/qp"
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/pool"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+const (
+	// copyPiece bounds how long an immediate READ holds the post lock.
+	copyPiece = 256 << 10
+	// readPiece is the size of one READ on a NIC, and maxReads how many are posted together.
+	readPiece = 256 << 10
+	maxReads  = 16
+	// stageSize is how much a plain Read pulls at once on a NIC.
+	stageSize = maxReads * qp.ChunkSize
+)
+
+// puller is the reader's progress through the announcement at the head of its queue.
+type puller struct {
+	pulledIn  dispatcher.Signal
+	pullWaits bool // guarded by the post lock
+
+	parsed    bool
+	rest      announcement // what is neither pulled nor being pulled
+	pullCount int64
+
+	// A NIC cannot write to the Go heap, so a plain Read pulls into chunks, which are copied to
+	// stage as they complete. That outlasts a deadline: the next Read finds the bytes.
+	stage    []byte
+	staged   []byte // the unread part of stage, filled once stagedBy is done
+	stagedBy qp.Seq
+}
+
+// announcedRest returns the announcement at the head of the queue, reading shared memory only once.
+func (s *Stream) announcedRest() (*announcement, error) {
+	if !s.parsed {
+		if s.rest, s.parsed = parseAnnouncement(s.queue[s.next].data); !s.parsed {
+			return nil, s.checked(violation("an announcement is malformed"))
+		}
+	}
+	return &s.rest, nil
+}
+
+func (a *announcement) take(n int) verbs.Remote {
+	from := a.remote
+	a.remote.Addr += uint64(n)
+	a.length -= n
+	return from
+}
+
+// advancePull counts n pulled bytes, and returns the buffer to the peer if they were its last.
+func (s *Stream) advancePull(n int) {
+	s.flowMu.Lock()
+	s.pulledBytes += int64(n)
+	s.flowMu.Unlock()
+	if s.rest.length > 0 || len(s.staged) > 0 {
+		return
+	}
+	s.parsed, s.stage = false, nil
+	s.consume()
+	s.releaseConsumed()
+	s.link.Lock()
+	s.pulled++
+	s.pumpLocked()
+	s.link.Unlock()
+	s.inMu.Lock()
+	s.unpulled--
+	s.inMu.Unlock()
+	s.hangUpIfDone()
+}
+
+// pullBytes is Read at an announcement.
+func (s *Stream) pullBytes(p []byte) (int, error) {
+	rest, err := s.announcedRest()
+	if err != nil {
+		return 0, err
+	}
+	if s.caps.Immediate {
+		p = p[:min(len(p), rest.length)]
+		if err := s.pullNow(p); err != nil {
+			return 0, err
+		}
+		s.advancePull(len(p))
+		return len(p), nil
+	}
+	if len(s.staged) == 0 {
+		if err := s.stagePull(); err != nil {
+			return 0, err
+		}
+	}
+	if err := s.awaitStaged(); err != nil {
+		return 0, err
+	}
+	n := copy(p, s.staged)
+	s.staged = s.staged[n:]
+	s.copied += int64(2 * n)
+	s.advancePull(n)
+	return n, nil
+}
+
+// pullNow is a READ on an immediate device: one copy, from the peer's pool.
+func (s *Stream) pullNow(into []byte) (err error) {
+	for len(into) > 0 && err == nil {
+		piece := into[:min(len(into), copyPiece)]
+		into = into[len(piece):]
+		s.link.Lock()
+		if err = s.link.Err(); err == nil {
+			s.link.Queue(verbs.Work{Op: verbs.OpRead, Data: piece, Remote: s.rest.take(len(piece))}, nil)
+			err = s.link.Ring()
+		}
+		s.link.Unlock()
+		s.copied += int64(len(piece))
+	}
+	if err != nil {
+		s.rest.length = max(s.rest.length, 1) // so that every later read fails here too
+	}
+	return s.checked(err)
+}
+
+// awaitSends waits until ready, which runs under the post lock, and only while the QP is healthy.
+func (s *Stream) awaitSends(ready func() bool) error {
+	for {
+		s.link.Lock()
+		err := s.link.Err()
+		done := err == nil && ready()
+		if done {
+			err = s.link.Ring()
+		}
+		s.pullWaits = err == nil && !done
+		s.link.Unlock()
+		if done || err != nil {
+			return s.checked(err)
+		}
+		if err := s.readBlocked(); err != nil {
+			return err
+		}
+		s.pulledIn.Wait()
+	}
+}
+
+func (s *Stream) awaitStaged() error {
+	return s.awaitSends(func() bool { return s.link.Done(s.stagedBy) })
+}
+
+// bounce is a chunk that a READ fills.
+type bounce struct {
+	chunk *qp.Chunk
+	into  []byte
+}
+
+// Release implements qp.Hold.
+func (b bounce) Release() {
+	copy(b.into, b.chunk.Mem)
+	b.chunk.Release()
+}
+
+func (s *Stream) stagePull() error {
+	if s.stage == nil {
+		s.stage = make([]byte, min(stageSize, s.rest.length))
+	}
+	return s.awaitSends(func() bool {
+		n := 0
+		for n < len(s.stage) && s.rest.length > 0 && s.slotsLocked() > 0 {
+			chunk := s.link.TakeChunk(true)
+			if chunk == nil {
+				break
+			}
+			size := min(qp.ChunkSize, len(s.stage)-n, s.rest.length)
+			work := verbs.Work{Op: verbs.OpRead, Data: chunk.Mem[:size], Region: chunk.Region(), Remote: s.rest.take(size)}
+			s.link.Queue(work, bounce{chunk, s.stage[n : n+size]})
+			n += size
+		}
+		s.staged, s.stagedBy = s.stage[:n], s.link.Next()
+		return n > 0
+	})
+}
+
+func (s *Stream) skipAnnounced(n int) (int, error) {
+	rest, err := s.announcedRest()
+	if err != nil {
+		return 0, err
+	}
+	if len(s.staged) > 0 {
+		if err := s.awaitStaged(); err != nil {
+			return 0, err
+		}
+		n = min(n, len(s.staged))
+		s.staged = s.staged[n:]
+	} else {
+		n = min(n, rest.length)
+		rest.take(n)
+	}
+	s.advancePull(0)
+	return n, nil
+}
+
+// ReadBuffer fills b. After an error the stream's position is unknown, so it is aborted.
+func (s *Stream) ReadBuffer(b *pool.Buffer) error {
+	s.readMu.Lock()
+	defer s.readMu.Unlock()
+	if err := s.readBlocked(); err != nil || b.Len() == 0 {
+		return err
+	}
+	if err := s.await(); err != nil {
+		return err
+	}
+	for into := b.Bytes(); len(into) > 0; {
+		n, err := s.readPart(b, into)
+		if err != nil {
+			s.Abort()
+			return err
+		}
+		into = into[n:]
+	}
+	return nil
+}
+
+func (s *Stream) readPart(b *pool.Buffer, into []byte) (int, error) {
+	if err := s.awaitMore(); err != nil {
+		return 0, err
+	}
+	if !s.atAnnouncement() {
+		return s.copyOut(into), nil
+	}
+	if s.pullCount++; s.pullCount%sampleEvery == 1 {
+		defer func(began time.Time) { s.env.Metrics.Observe(perf.PullTime, time.Since(began)) }(time.Now())
+	}
+	if !s.caps.Immediate && len(s.staged) == 0 && b.From(s.env.Pool) {
+		if region, ok := s.regionOf(b); ok {
+			return s.pullInto(b, region, into)
+		}
+	}
+	return s.pullBytes(into)
+}
+
+// pullInto lets the NIC write to b. Each READ holds a reference, so a caller that gives up can
+// release b at once.
+func (s *Stream) pullInto(b *pool.Buffer, region verbs.Region, into []byte) (int, error) {
+	rest, err := s.announcedRest()
+	if err != nil {
+		return 0, err
+	}
+	into = into[:min(len(into), rest.length)]
+	for left := into; len(left) > 0 && err == nil; {
+		err = s.awaitSends(func() bool {
+			before := len(left)
+			for len(left) > 0 && s.slotsLocked() > verbs.SendDepth-1-2*maxReads {
+				piece := left[:min(len(left), readPiece)]
+				left = left[len(piece):]
+				b.Retain()
+				s.link.Queue(verbs.Work{Op: verbs.OpRead, Data: piece, Region: region, Remote: rest.take(len(piece))}, b)
+			}
+			s.stagedBy = s.link.Next()
+			return len(left) < before
+		})
+	}
+	if err == nil {
+		err = s.awaitStaged()
+	}
+	if err != nil {
+		return 0, err
+	}
+	s.advancePull(len(into))
+	return len(into), nil
+}

@@ -1,0 +1,158 @@
+package rdma
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/hello"
+)
+
+// After the greetings the dialler proposes transports, best first, until one works.
+
+func greetingFor(cfg *config.Config) hello.Greeting {
+	g := hello.Greeting{User: uint32(os.Geteuid())}
+	for _, t := range preference {
+		if cfg.Transport == t || cfg.Transport == config.Auto && (t != config.SHM || !cfg.NoSHM) {
+			g.Allowed = g.Allowed.With(t)
+		}
+	}
+	// Without /proc all places look alike, and the attempt itself finds out.
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	namespace, _ := os.Readlink("/proc/self/ns/net")
+	sum := sha256.Sum256(append(boot, namespace...))
+	copy(g.Place[:], sum[:])
+	return g
+}
+
+var preference = [...]config.Transport{config.SHM, config.Verbs, config.TCP}
+
+// negotiate is the dialler's side.
+func (l *line) negotiate(ctx context.Context) (*Conn, error) {
+	if err := l.secure(ctx); err != nil {
+		return nil, err
+	}
+	theirs, err := l.greet()
+	if err != nil {
+		return nil, err
+	}
+	var (
+		how    choice
+		passed refusal
+	)
+	for _, t := range preference {
+		if why := l.excluded(t, &theirs); why != "" {
+			if l.stack.cfg.Transport == config.Auto || l.stack.cfg.Transport == t {
+				passed.add(t, errors.New(why))
+			}
+			continue
+		}
+		how.transport, how.reason = t, passed.reasonFor(t)
+		how.fallback = t == config.TCP && how.fallback
+		c, err := l.propose(ctx, how)
+		var failed *attemptError
+		if !errors.As(err, &failed) {
+			return c, err
+		}
+		passed.add(t, failed)
+		how.fallback, how.shmFailed = true, how.shmFailed || t == config.SHM
+	}
+	return nil, &passed
+}
+
+func (l *line) greet() (hello.Greeting, error) {
+	if err := hello.WriteGreeting(l.carrier, l.stack.greeting); err != nil {
+		return hello.Greeting{}, err
+	}
+	theirs, err := hello.ReadGreeting(l.carrier)
+	switch {
+	case err == nil:
+		return theirs, theirs.Compatible()
+	case l.certificate != nil:
+		return theirs, fmt.Errorf("the listener did not accept this end's certificate: %w", err)
+	case errors.Is(err, hello.ErrForeign):
+		return theirs, err
+	}
+	return theirs, fmt.Errorf("the listener hung up; it may require TLS, be overloaded, or not be an rdmamsgr stack: %w", err)
+}
+
+// excluded says why t is not worth trying, or nothing.
+func (l *line) excluded(t config.Transport, theirs *hello.Greeting) string {
+	ours := &l.stack.greeting
+	switch {
+	case !ours.Allowed.Has(t):
+		return "the dialler's settings rule it out"
+	case !theirs.Allowed.Has(t):
+		return "the listener's settings rule it out"
+	case t == config.SHM && ours.Place != theirs.Place:
+		return "the ends are on different hosts or in different network namespaces"
+	case t == config.SHM && ours.User != theirs.User:
+		return "the ends run as different users"
+	}
+	return ""
+}
+
+// refusal is the transports that were passed over, and why.
+type refusal struct {
+	reasons []string
+	causes  []error
+}
+
+func (r *refusal) add(t config.Transport, cause error) {
+	r.reasons = append(r.reasons, fmt.Sprintf("not %v: %v", t, cause))
+	r.causes = append(r.causes, cause)
+}
+
+func (r *refusal) reasonFor(t config.Transport) string {
+	switch {
+	case len(r.reasons) > 0:
+		return strings.Join(r.reasons, "; ")
+	case t == config.SHM:
+		return "both ends are on one host and run as one user"
+	}
+	return "the dialler's settings ask for it"
+}
+
+func (r *refusal) Error() string   { return ErrRefused.Error() + ": " + strings.Join(r.reasons, "; ") }
+func (r *refusal) Unwrap() []error { return append([]error{ErrRefused}, r.causes...) }
+
+// answer is the listener's side.
+func (l *line) answer(ctx context.Context) (*Conn, error) {
+	if err := l.secure(ctx); err != nil {
+		return nil, err
+	}
+	theirs, err := hello.ReadGreeting(l.carrier)
+	if err == nil {
+		err = errors.Join(hello.WriteGreeting(l.carrier, l.stack.greeting), theirs.Compatible())
+	}
+	if err != nil {
+		return nil, err
+	}
+	var failed *attemptError
+	for range preference {
+		proposal, err := hello.ReadStep(l.carrier)
+		if err != nil && failed != nil {
+			return nil, failed
+		} else if err != nil {
+			return nil, fmt.Errorf("the dialler proposed no transport: %w", err)
+		}
+		if c, err := l.consider(ctx, proposal); !errors.As(err, &failed) {
+			return c, err
+		}
+	}
+	return nil, failed
+}
+
+// FasterPath reports whether dialling c's peer again could give something faster than c.
+// It looks only at this host, and is cheap.
+func (s *Stack) FasterPath(c *Conn) bool {
+	if !c.fallback || c.shmFailed {
+		return c.fallback
+	}
+	_, _, err := s.devices.findNIC(c.local.AddrPort().Addr().Unmap())
+	return err == nil
+}
