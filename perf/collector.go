@@ -59,3 +59,12 @@ func (s *Set) Collect(ch chan<- prometheus.Metric) {
 		ch <- prometheus.MustNewConstHistogram(timingTable[t].desc(), total, sum, buckets)
 	}
 }
+
+// String is the metric as Prometheus shows it, without the common prefix.
+func (m Metric) String() string {
+	i := m.info()
+	if i.label == "" {
+		return i.name
+	}
+	return i.name + "{" + i.label + `="` + i.value + `"}`
+}
