@@ -1,0 +1,339 @@
+package msgr
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"runtime/debug"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
+	"github.com/rdmamsgr/rdmamsgr/perf"
+)
+
+// target is what is to become of the message at hand.
+type target struct {
+	handler *handler // nil for a reply
+	borrow  bool     // its data goes in a Buffer
+	refused bool
+	retry   bool // it is not taken, and comes again on the next link
+	failure wire.Failure
+	why     string
+}
+
+func (t *target) refuse(failure wire.Failure, why string) {
+	*t = target{refused: true, failure: failure, why: why}
+}
+
+// route decides on a message that has arrived whole.
+func (r *reader) route(t *target, msg *Message) error {
+	if !r.isRequest() && r.preamble.Payload() <= int(r.link.session.m.cfg.MaxMessage) {
+		return nil // its call is looked up once, on delivery
+	}
+	r.find(t)
+	if r.link.session.ceph {
+		if err := r.awaitWindow(false); err != nil {
+			return err
+		}
+	}
+	if t.handler != nil && t.handler.admit != nil {
+		data := msg.Data
+		msg.Data = nil
+		r.admit(t, msg)
+		msg.Data = data
+	}
+	return nil
+}
+
+// find decides what it can from the header alone.
+func (r *reader) find(t *target) {
+	h, s := &r.header, r.link.session
+	m := s.m
+	if size, limit := r.preamble.Payload(), int(m.cfg.MaxMessage); size > limit {
+		t.refuse(wire.FailureTooLarge, fmt.Sprintf("%d bytes, and the receiver's MaxMessage is %d", size, limit))
+		return
+	}
+	if !r.isRequest() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if c := s.calls.find(h.ID); c != nil {
+			t.borrow = c.borrow
+		} else {
+			t.refused = true // nobody waits for it any more
+		}
+		return
+	}
+	if table := m.handlers.Load(); table != r.table || r.handlerType != Type(h.Type) {
+		r.table, r.handlerType, r.handler = table, Type(h.Type), (*table)[Type(h.Type)]
+	}
+	switch {
+	case h.Kind == wire.KindCall && m.draining.Load():
+		t.refuse(wire.FailureShuttingDown, "")
+	case r.handler == nil:
+		t.refuse(wire.FailureNoHandler, fmt.Sprintf("type %d", h.Type))
+	default:
+		t.handler, t.borrow = r.handler, r.handler.borrow
+	}
+}
+
+// admit asks the handler's Admit function, if it has one. msg is r.request's.
+func (r *reader) admit(t *target, msg *Message) {
+	h := t.handler
+	if h == nil || h.admit == nil {
+		return
+	}
+	s := r.link.session
+	s.mu.Lock()
+	r.publish() // it may wait
+	s.mu.Unlock()
+	req := Request{Message: *msg}
+	r.describe(&req, h)
+	req.answered = true
+	req.ctx = &handlerContext{Context: r.link.ctx, timeout: r.timeout()}
+	defer req.ctx.cancel()
+	size := r.preamble.Len[3]
+	if err := req.run(func(ctx context.Context, r *Request) error { return h.admit(ctx, r, size) }); err != nil {
+		t.refuse(wire.FailureNotAdmitted, err.Error())
+	}
+	if r.link.closed.Load() {
+		*t = target{refused: true, retry: true} // a refusal may be only because the stream is gone
+	}
+}
+
+func (r *reader) timeout() time.Duration { return time.Duration(r.header.Timeout) * time.Millisecond }
+
+// describe fills in all of req that comes from the header.
+func (r *reader) describe(req *Request, h *handler) {
+	r.describeMessage(&req.Message)
+	req.link, req.handler, req.buffer = r.link, h, req.Buffer
+	req.isCall, req.callID, req.answered = r.header.Kind == wire.KindCall, r.header.ID, false
+}
+
+func (r *reader) describeMessage(msg *Message) {
+	h := &r.header
+	msg.Type, msg.Lane, msg.Priority = Type(h.Type), r.link.session.lane, Priority(min(h.Priority, uint16(Highest)))
+	msg.Version, msg.CompatVersion, msg.ID = h.Version, h.CompatVersion, 0
+	if h.Kind == wire.KindOneWay {
+		msg.ID = h.ID
+	}
+}
+
+// deliver counts the message as received, and passes it on. It takes over msg.Buffer; the slices
+// are otherwise borrowed.
+func (r *reader) deliver(t *target, msg *Message) {
+	if t.retry {
+		r.err = ErrClosed
+		return
+	}
+	s, a := r.link.session, &r.arrived
+	r.seq = r.header.Seq
+	a.messages++
+	a.bytes += r.preamble.FrameSize
+	if !r.isRequest() {
+		r.deliverAnswer(t, msg)
+		return
+	}
+	r.requests = true
+	a.windowed.add(amount{cost(r.preamble.Payload()), 1})
+	switch {
+	case t.refused:
+		r.refuse(t)
+	case t.handler.fast && !s.divert.Load():
+		r.runFast(t.handler)
+	default:
+		r.enqueue(t.handler, msg)
+	}
+}
+
+func (r *reader) refuse(t *target) {
+	s := r.link.session
+	s.m.perf.Add(perf.MessagesRefused, 1)
+	if r.header.Kind == wire.KindCall {
+		req := Request{link: r.link, ctx: &r.plainCtx, callID: r.header.ID, onReader: true}
+		req.fail(t.failure, t.why)
+		return
+	}
+	s.m.noisyLog.Warn().Stringer("peer", s.peer).Uint16("type", r.header.Type).
+		AnErr("reason", failureError(t.failure, []byte(t.why))).Msg("refused a one-way message")
+}
+
+func (r *reader) runFast(h *handler) {
+	m, req := r.link.session.m, &r.request
+	r.describe(req, h)
+	req.onReader, req.ctx = true, &r.plainCtx
+	if r.header.Timeout != 0 {
+		req.ctx = &r.timedCtx
+		req.ctx.reuse(r.timeout())
+	}
+	start := r.handled.start(m)
+	req.serve()
+	if start != 0 {
+		took := m.now() - start
+		r.arrived.handlerTime += sampleEvery * took
+		m.perf.Observe(perf.HandlerTime, took)
+	}
+	if r.header.Timeout != 0 {
+		r.timedCtx.reuse(0)
+	}
+}
+
+// serve runs the handler, and sees to it that a call gets exactly one answer.
+func (r *Request) serve() {
+	err := r.run(r.handler.serve)
+	if r.buffer != nil {
+		r.buffer.Release()
+	}
+	if err == nil {
+		if r.isCall && !r.answered {
+			_ = r.Reply(Message{}) // fails only once the caller no longer waits
+		}
+		return
+	}
+	s := r.link.session
+	s.m.perf.Add(perf.HandlerErrors, 1)
+	switch {
+	case !r.isCall || r.answered:
+		s.m.noisyLog.Warn().Stringer("peer", s.peer).Uint16("type", uint16(r.Type)).Err(err).Msg("a handler failed")
+	case !r.ctx.abandoned(): // otherwise the caller has its own error, which this one must not race
+		r.fail(wire.FailureHandler, err.Error())
+	}
+}
+
+func (r *Request) run(h Handler) (err error) {
+	returned := false
+	defer func() {
+		if !returned {
+			err = r.panicked(recover())
+		}
+	}()
+	err = h(r.ctx, r)
+	returned = true
+	return err
+}
+
+func (r *Request) panicked(value any) error {
+	s := r.link.session
+	s.m.perf.Add(perf.HandlerPanics, 1)
+	err := fmt.Errorf("panic: %v", value)
+	s.m.noisyLog.Error().Stringer("peer", s.peer).Uint16("type", uint16(r.Type)).Err(err).
+		Bytes("stack", debug.Stack()).Msg("a handler panicked")
+	return err
+}
+
+// runQueue is messages that wait for one of a bounded number of goroutines, which exist only while
+// there is work. session.mu guards it.
+type runQueue struct {
+	waiting priorityQueue[*Request]
+	workers int
+	limit   int
+}
+
+// enqueue copies the message for a handler that may block.
+func (r *reader) enqueue(h *handler, msg *Message) {
+	s := r.link.session
+	req := r.newRequest()
+	req.Front, req.Middle, req.Data, req.Buffer = own(msg.Front), own(msg.Middle), msg.Data, msg.Buffer
+	if msg.Buffer == nil {
+		req.Data = own(msg.Data)
+	}
+	r.describe(req, h)
+	req.queuedAt = r.handled.start(s.m)
+	q := &s.ordered
+	if h.fast {
+		q = &s.diverted
+	} else if h.concurrent || req.isCall && !h.ordered {
+		q = &s.parallel
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r.commit(); s.ended != nil || r.err != nil {
+		req.Release()
+		return
+	}
+	s.window.held.add(amount{req.cost, 1})
+	if h.fast {
+		s.divert.Store(true)
+	}
+	if req.isCall {
+		if s.serving == nil {
+			s.serving = make(map[uint64]*handlerContext)
+		}
+		s.serving[req.callID] = req.ctx
+	}
+	if q.workers == q.limit {
+		q.waiting.level(req.Priority).push(req)
+		return
+	}
+	q.workers++
+	r.yield = true
+	s.m.workers.running.Add(1)
+	go s.work(q, req)
+}
+
+// newRequest allocates a queued request, together with its context if it needs one.
+func (r *reader) newRequest() *Request {
+	m, cost := r.link.session.m, cost(r.preamble.Payload())
+	if r.header.Kind != wire.KindCall {
+		return &Request{cost: cost, ctx: m.plainCtx}
+	}
+	call := new(struct {
+		request Request
+		ctx     handlerContext
+	})
+	call.request.cost, call.request.ctx, call.ctx.Context = cost, &call.ctx, m.ctx
+	if r.header.Timeout != 0 {
+		call.ctx.deadline = time.Now().Add(r.timeout())
+	}
+	return &call.request
+}
+
+// own copies without zeroing first.
+func own(b []byte) []byte {
+	if len(b) == 0 {
+		return nil
+	}
+	return bytes.Clone(b)
+}
+
+func (s *session) work(q *runQueue, req *Request) {
+	defer s.m.workers.running.Add(-1)
+	for ; req != nil; req = s.next(q, req) {
+		if s.m.ctx.Err() != nil || req.isCall && req.ctx.abandoned() {
+			req.Release()
+			continue
+		}
+		if req.queuedAt == 0 {
+			req.serve()
+			continue
+		}
+		start := s.m.now()
+		req.serve()
+		s.m.perf.Observe(perf.DispatchQueueTime, start-req.queuedAt)
+		s.m.perf.Observe(perf.HandlerTime, s.m.now()-start)
+	}
+}
+
+// next returns done's share of the window, and picks the worker's next message.
+func (s *session) next(q *runQueue, done *Request) *Request {
+	if done.isCall {
+		done.ctx.cancel()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if done.isCall && s.serving[done.callID] == done.ctx {
+		delete(s.serving, done.callID)
+	}
+	s.window.held.sub(amount{done.cost, 1})
+	if s.regrant(); s.link != nil && s.link.grantDue {
+		s.flush()
+	}
+	if top := q.waiting.top(); top != nil {
+		return top.pop()
+	}
+	q.workers--
+	if q == &s.diverted && !s.full(false) && !s.full(true) {
+		s.divert.Store(false)
+	}
+	return nil
+}

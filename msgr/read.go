@@ -1,0 +1,356 @@
+package msgr
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+
+	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
+)
+
+const (
+	// An idle link keeps only the small read buffer.
+	smallRead = 1 << 10
+	largeRead = 128 << 10
+	// maxControlPayload bounds frames other than messages, once the handshake is over.
+	maxControlPayload = 256
+	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
+	ackEvery = 512 << 10
+	// maxEmptyWakes is how often the reader may wake to nothing before it blocks in Read instead.
+	maxEmptyWakes = 64
+)
+
+// errNotAReply stops a caller that has the reader's role at a frame that only a goroutine of the
+// messenger may handle.
+var errNotAReply = errors.New("not a reply")
+
+// reader decodes a link's frames. All but its fixed fields belong to the holder of link.role.
+type reader struct {
+	link  *link  // fixed
+	epoch uint64 // fixed
+
+	buf      []byte // small, or large's memory
+	pos, end int
+	small    []byte
+	large    *chunk
+	wantMore bool // the last read suggests the large buffer
+	preamble wire.PreambleCache
+	header   wire.Header
+	caller   *Call // who has the role, if not a goroutine of ours
+	err      error // what commit found wrong
+
+	table       *handlerTable // with the next two, the last look-up
+	handlerType Type
+	handler     *handler
+	request     Request // lent to fast handlers
+	plainCtx    handlerContext
+	timedCtx    handlerContext
+	batches     sampler
+	handled     sampler
+
+	// What has come since the last commit.
+	seq, ack uint64
+	arrived  arrivals
+	ackNow   bool
+	requests bool // this batch had messages other than replies
+	yield    bool // this batch made another goroutine runnable
+}
+
+type arrivals struct {
+	windowed              amount
+	messages, bytes       int
+	busyTime, handlerTime instant
+}
+
+// init runs under session.mu. unread is what the handshake read past its last frame.
+func (r *reader) init(l *link, unread []byte) {
+	s := l.session
+	r.link, r.epoch, r.seq = l, s.epoch, s.inSeq
+	r.small = make([]byte, max(smallRead, len(unread)))
+	r.buf, r.end = r.small, copy(r.small, unread)
+	r.plainCtx.Context, r.plainCtx.fast, r.plainCtx.plain = s.m.ctx, s, true
+	r.timedCtx.Context, r.timedCtx.fast = s.m.ctx, s
+}
+
+// readAll is the reader goroutine.
+func (l *link) readAll() {
+	r := &l.reader
+	l.role.Lock()
+	spin, err := r.batch()
+	for emptyWakes := 0; err == nil; {
+		yield, n := r.yield, 0
+		r.yield = false
+		if l.direct == nil || emptyWakes == maxEmptyWakes {
+			n, err = r.readBlocking(yield)
+		} else {
+			n, err = r.readDirect(yield, spin)
+		}
+		if n == 0 {
+			emptyWakes++
+			continue
+		}
+		r.filled(n)
+		emptyWakes = 0
+		spin, err = r.batch() // an error that came with data comes again
+	}
+	l.session.fault(l, err)
+	r.shrink(true)
+	l.role.Unlock()
+}
+
+func (r *reader) readDirect(yield, spin bool) (int, error) {
+	l := r.link
+	r.shrink(!spin && r.pos == r.end)
+	l.role.Unlock()
+	if yield {
+		runtime.Gosched()
+	}
+	waitErr := l.direct.WaitRead(spin)
+	l.role.Lock()
+	n, err := l.direct.TryRead(r.space())
+	if n == 0 && err == nil {
+		err = waitErr
+	}
+	return n, readError(err)
+}
+
+// readBlocking lets go of the role only where no caller can take it, which shows the keeper of time
+// that the reader is not stuck in a handler.
+func (r *reader) readBlocking(yield bool) (int, error) {
+	l, space := r.link, r.space()
+	if l.direct != nil {
+		return r.readPart(space)
+	}
+	l.role.Unlock()
+	defer l.role.Lock()
+	if yield {
+		runtime.Gosched()
+	}
+	n, err := l.stream.Read(space)
+	return n, readError(err)
+}
+
+func readError(err error) error {
+	if err != nil {
+		return fmt.Errorf("read: %w", err)
+	}
+	return nil
+}
+
+// space returns where the next read goes, with room for the rest of the frame at r.pos.
+func (r *reader) space() []byte {
+	rest := r.buf[r.pos:r.end]
+	if len(rest) == 0 {
+		r.shrink(!r.wantMore)
+	} else if r.large == nil && r.preamble.FrameSize > len(r.buf) {
+		r.wantMore = true
+	}
+	if r.wantMore && r.large == nil {
+		r.large = r.link.session.m.chunks.get(largeRead)
+		r.buf = r.large.mem
+	} else if r.pos == 0 {
+		return r.buf[r.end:]
+	}
+	r.pos, r.end = 0, copy(r.buf, rest)
+	return r.buf[r.end:]
+}
+
+func (r *reader) filled(n int) {
+	r.end += n
+	r.wantMore = r.end > smallRead/2
+}
+
+// shrink, if told to, drops the unread bytes along with the large buffer.
+func (r *reader) shrink(now bool) {
+	if now && r.large != nil {
+		r.link.session.m.chunks.put(r.large)
+		r.large, r.buf, r.pos, r.end = nil, r.small, 0, 0
+	}
+}
+
+// more reports whether another frame has at least begun to arrive.
+func (r *reader) more() bool { return r.pos < r.end }
+
+// batch handles the frames that have arrived, and reports whether more are worth polling for.
+func (r *reader) batch() (spin bool, err error) {
+	s := r.link.session
+	start := r.batches.start(s.m)
+	r.requests = false
+	err = r.decode()
+	r.arrived.busyTime += s.m.estimate(start)
+
+	s.mu.Lock()
+	r.publish()
+	spin = r.requests || s.calls.parked > 0 || r.more()
+	s.mu.Unlock()
+	if err == nil {
+		err = r.err
+	}
+	return spin, err
+}
+
+// publish commits, and writes what the frames so far call for.
+func (r *reader) publish() {
+	s := r.link.session
+	r.commit()
+	kicked := s.kicked
+	s.regrant()
+	s.flush()
+	r.yield = r.yield || s.kicked && !kicked
+}
+
+// commit tells the session what has arrived. It runs under session.mu.
+func (r *reader) commit() {
+	l, a := r.link, &r.arrived
+	s := l.session
+	l.heard = true
+	if s.ended != nil {
+		return
+	}
+	if err := s.acknowledge(r.ack); err != nil {
+		r.err = err
+	}
+	if a.messages == 0 {
+		return
+	}
+	s.inSeq = r.seq
+	s.burst.streak = 0
+	if l.unacked += a.bytes; l.unacked >= ackEvery || r.ackNow || s.ceph {
+		l.ackDue, r.ackNow = true, false
+	}
+	if w := &s.window; a.windowed.messages > 0 {
+		w.received.add(a.windowed)
+		w.idle = false
+		if !w.received.within(w.granted) {
+			r.err = violation("messages beyond the window that was granted")
+		}
+	}
+	s.stats.addArrivals(a, l.encrypted)
+	*a = arrivals{}
+}
+
+// decode stops when the buffer holds no whole frame.
+func (r *reader) decode() error {
+	p := &r.preamble
+	for r.end-r.pos >= wire.PreambleSize && r.err == nil {
+		if r.link.closed.Load() {
+			return ErrClosed
+		}
+		frame := r.buf[r.pos:r.end]
+		err := p.Parse(frame)
+		switch {
+		case err != nil:
+		case p.Tag != wire.TagMessage && (p.Count > 1 || p.Len[0] > maxControlPayload):
+			err = violation("a frame of %d bytes with tag %d", p.FrameSize, p.Tag)
+		case p.Tag == wire.TagMessage && (p.Len[0] != wire.HeaderSize || p.Payload() > maxAttached):
+			err = r.detachedMessage()
+		case len(frame) < p.FrameSize:
+			return nil
+		case p.Tag == wire.TagMessage:
+			err = r.attachedMessage(frame[:p.FrameSize])
+		default:
+			r.pos += p.FrameSize
+			err = r.controlFrame(frame)
+		}
+		if err != nil && err != wire.ErrAborted {
+			return err
+		}
+	}
+	return nil
+}
+
+// attachedMessage handles a message whose whole frame is in the read buffer.
+func (r *reader) attachedMessage(frame []byte) error {
+	p := &r.preamble
+	if err := r.parseHeader(frame); err != nil {
+		return err
+	}
+	if r.caller != nil && r.isRequest() {
+		return errNotAReply
+	}
+	r.pos += len(frame)
+	msg := &r.request.Message
+	var err error
+	if msg.Front, msg.Middle, msg.Data, err = p.ParsePayload(frame); err != nil || r.header.Seq <= r.seq {
+		return err
+	}
+	msg.Buffer = nil
+	var t target
+	if err := r.route(&t, msg); err != nil {
+		return err
+	}
+	if t.borrow && len(msg.Data) > 0 {
+		msg.Buffer = r.link.session.m.receiveBuffer(len(msg.Data))
+		msg.Data = msg.Buffer.Bytes()[:copy(msg.Buffer.Bytes(), msg.Data)]
+	}
+	r.deliver(&t, msg)
+	return nil
+}
+
+func (r *reader) parseHeader(frame []byte) error {
+	h := &r.header
+	if err := r.preamble.ParseHeader(frame, h); err != nil {
+		return err
+	}
+	if s := r.link.session; s.ceph {
+		h.Kind, h.Timeout, h.Flags = wire.KindOneWay, 0, 0
+		if !r.link.acks {
+			return nil
+		}
+	} else if h.Kind > wire.KindCancel {
+		return violation("a message of kind %d", h.Kind)
+	}
+	r.ack = max(r.ack, h.Ack)
+	return nil
+}
+
+func (r *reader) isRequest() bool { return r.header.Kind <= wire.KindCall }
+
+func (r *reader) controlFrame(frame []byte) error {
+	l, tag, count := r.link, r.preamble.Tag, 1
+	s := l.session
+	switch {
+	case tag >= wire.TagKeepalive && tag <= wire.TagAck:
+	case tag == wire.TagGoodbye && !s.ceph:
+	case (tag == wire.TagGrant || tag == wire.TagDemand) && !s.ceph:
+		count = 3
+	default:
+		return violation("a frame with tag %d", tag)
+	}
+	payload, err := r.preamble.First(frame)
+	if err != nil {
+		return err
+	}
+	words, err := wire.ParseWords(payload, count)
+	if err != nil {
+		return err
+	}
+	if tag == wire.TagAck {
+		r.ack = max(r.ack, words[0])
+		return nil
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r.commit(); s.link != l {
+		return nil
+	}
+	switch tag {
+	case wire.TagKeepalive:
+		r.requests = r.requests || words[0] != 0 // somebody is measuring
+		if len(l.control) < maxControl {
+			l.appendAck()
+			l.control = wire.AppendWords(l.control, wire.TagKeepaliveAck, words[0])
+		}
+	case wire.TagKeepaliveAck:
+		r.keepaliveAnswered(keepaliveID(words[0]))
+	case wire.TagGrant:
+		return s.onGrant(words)
+	case wire.TagDemand:
+		r.requests = true
+		return s.onDemand(words)
+	case wire.TagGoodbye:
+		s.goodbye(words[0])
+	}
+	return nil
+}

@@ -1,0 +1,371 @@
+package msgr
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
+)
+
+const (
+	// minReference is the size from which a Buffer is sent by reference; a smaller one is copied.
+	minReference = 32 << 10
+	// maxAttached is the largest payload that the receiver decodes within its read buffer.
+	maxAttached = 96 << 10
+	// pieceSize is how much of a large body is copied and checksummed while it is in the cache.
+	pieceSize = 64 << 10
+
+	// Messages that follow each other within burstGap are written in batches.
+	burstGap    = 2 * time.Microsecond
+	directBatch = 8 << 10
+	socketBatch = 64 << 10
+)
+
+// envelope is what goes with a Message on its way to the queue.
+type envelope struct {
+	kind    wire.Kind
+	id      uint64
+	timeout uint32
+	call    *Call    // gets its ID when the message is queued
+	request *Request // what is being answered
+	poll    *link    // set on return if the caller should read the reply itself
+}
+
+func (e *envelope) exempt() bool { return e.kind >= wire.KindReply && e.kind <= wire.KindCancel }
+
+// burst tells a run of messages from a lone one.
+type burst struct {
+	streak    int     // messages queued since one was last received
+	lastWrite instant // when a sender that was part of a streak last wrote
+	unflushed int     // bytes queued since the last write
+}
+
+var errCephCall = errors.New("a Ceph peer takes no calls; use Send, and Handle for its answer")
+
+// send queues a message. It returns errSessionOver, bare, if the session had ended before.
+func (s *session) send(ctx context.Context, msg *Message, e *envelope) error {
+	if s.ceph && e.call != nil {
+		return notDelivered(errCephCall)
+	}
+	data := msg.body()
+	payload := len(msg.Front) + len(msg.Middle) + len(data)
+	if payload > s.tailLimit()/4 {
+		return s.sendLarge(ctx, msg, e, payload)
+	}
+	sums := wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum.Add(data)}
+
+	s.mu.Lock()
+	if err := s.admitSend(ctx, e, payload); err != nil {
+		s.mu.Unlock()
+		return err
+	}
+	size := s.encodeSmall(msg, data, e, &sums)
+	s.queued(e, size)
+	s.mu.Unlock()
+	return nil
+}
+
+func (s *session) tailLimit() int { return min(maxTail, int(s.m.cfg.SendQueue)/4) }
+
+func (s *session) encodeSmall(msg *Message, data []byte, e *envelope, sums *wire.Sums) int {
+	var h wire.Header
+	level := s.header(&h, msg, e)
+	p := &s.out.preamble
+	p.Message(wire.HeaderSize, len(msg.Front), len(msg.Middle), len(data))
+	frame := s.out.place(p.FrameSize, level, s.tailLimit())
+	n := p.PutHead(frame, &h, msg.Front, msg.Middle)
+	if p.Count > 1 {
+		n += copy(frame[n:], data)
+		p.PutEpilogue(frame[n:], sums)
+	}
+	return len(frame)
+}
+
+// header fills in h, and returns the queue that the message belongs in.
+func (s *session) header(h *wire.Header, msg *Message, e *envelope) (level int) {
+	priority := cmp.Or(msg.Priority, Normal)
+	h.ID, h.Kind, h.Timeout, h.Flags = e.id, e.kind, e.timeout, wire.FlagComplete
+	h.Type, h.Priority, h.Version, h.CompatVersion = uint16(msg.Type), uint16(priority), msg.Version, msg.CompatVersion
+	if s.ceph {
+		h.Version = max(h.Version, 1)
+	}
+	switch {
+	case e.exempt():
+		return exemptLevel
+	case e.kind == wire.KindBarrier:
+		return barrierLevel
+	}
+	return int(priority)
+}
+
+// full reports whether a message has to wait for room. Replies have a share of their own, since
+// they must not wait behind messages that wait for a window that only a reply will open.
+func (s *session) full(exempt bool) bool {
+	if exempt {
+		return s.out.exemptBytes >= int(s.m.cfg.SendQueue)
+	}
+	return s.out.bytes-s.out.exemptBytes >= int(s.m.cfg.SendQueue)
+}
+
+// admitSend returns nil once the message may be queued. It releases s.mu while it waits.
+func (s *session) admitSend(ctx context.Context, e *envelope, payload int) error {
+	r := e.request
+	if r != nil && r.onReader {
+		r.link.reader.commit()
+	}
+	if s.ended != nil && r == nil {
+		return errSessionOver
+	}
+	for {
+		if err := s.cannotSend(e, payload); err != nil {
+			return notDelivered(err)
+		}
+		if !s.full(e.exempt()) {
+			break
+		}
+		if fast := onReader(ctx); fast == s {
+			s.divert.Store(true)
+			break
+		} else if fast != nil {
+			return notDelivered(ErrWouldBlock)
+		}
+		if err := s.waitForRoom(ctx); err != nil {
+			return notDelivered(s.explain(err))
+		}
+	}
+	if e.call != nil {
+		if err := s.calls.add(e.call); err != nil {
+			return notDelivered(err)
+		}
+		e.id = e.call.id
+	}
+	return nil
+}
+
+func (s *session) cannotSend(e *envelope, payload int) error {
+	switch {
+	case s.ended != nil:
+		return s.ended
+	case payload > s.peerMax:
+		return tooLarge(payload, s.peerMax)
+	case e.request != nil:
+		if e.request.link.reader.epoch != s.epoch && e.exempt() {
+			return ErrPeerRestarted
+		}
+		return nil
+	case s.peerGone:
+		return ErrShuttingDown
+	}
+	return s.refusal
+}
+
+func (s *session) waitForRoom(ctx context.Context) error {
+	s.stats.queueStalls++
+	s.waiting++
+	defer func() { s.waiting-- }()
+	before := s.out.bytes
+	s.flush() // asks for an acknowledgement
+	if s.out.bytes < before {
+		return nil
+	}
+	return s.wait(ctx)
+}
+
+// queued decides who writes the message that was just queued, and when.
+func (s *session) queued(e *envelope, size int) {
+	s.stats.sent++
+	s.burst.unflushed += size
+	if s.stats.sent%sampleEvery == 0 && s.stats.queuedAt == 0 {
+		s.stats.queuedAt = s.m.now()
+	}
+	l, r := s.link, e.request
+	switch {
+	case l == nil:
+		s.needLink()
+	case s.writing, s.credit.stalled && !e.exempt():
+		// Whoever is writing, or receives the next grant, goes on with it.
+	case r != nil && r.onReader:
+		if !r.link.reader.more() || s.burst.unflushed >= l.batchSize() {
+			s.flush()
+		} // otherwise the reader writes at the end of its batch
+	case l.direct != nil && (e.exempt() || e.call != nil && !e.call.async):
+		s.flush()
+	case s.kicked:
+		if s.burst.unflushed >= l.batchSize() {
+			s.flush()
+		}
+	case l.direct == nil && (e.call != nil && s.calls.pending > 1 || r != nil && s.parallel.workers > 1):
+		s.kick() // others are about to send too, and can share the system call
+	default:
+		s.flushUnlessBurst()
+	}
+	s.expectReply(e)
+}
+
+func (s *session) expectReply(e *envelope) {
+	c := e.call
+	if c == nil || s.calls.find(e.id) != c {
+		return
+	}
+	if s.calls.count%sampleEvery == 0 {
+		c.started = s.m.now()
+	}
+	e.poll = s.pollable(c)
+}
+
+// flushUnlessBurst writes a lone message at once. In a burst it wakes the writer goroutine instead,
+// so that the sender can go on to fill a batch, and the writer sees to whatever is left.
+func (s *session) flushUnlessBurst() {
+	if s.burst.streak++; s.burst.streak == 1 {
+		s.flush()
+	} else if s.m.now()-s.burst.lastWrite < burstGap {
+		s.kick()
+	} else {
+		s.flush()
+		s.burst.lastWrite = s.m.now()
+	}
+}
+
+func (l *link) batchSize() int {
+	if l.direct != nil {
+		return directBatch
+	}
+	return socketBatch
+}
+
+// sendLarge gives the message a chunk of its own, and fills that without the lock.
+func (s *session) sendLarge(ctx context.Context, msg *Message, e *envelope, payload int) error {
+	s.mu.Lock()
+	err := s.admitSend(ctx, e, payload)
+	if err == nil {
+		s.out.bytes += payload // stands in for the chunk
+		if e.exempt() {
+			s.out.exemptBytes += payload
+		}
+	}
+	epoch := s.epoch
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+
+	var f largeFrame
+	level := f.begin(s, msg, e)
+	pipelined := len(f.data) > 2*pieceSize
+	if !pipelined {
+		f.fill(nil)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.link
+	if pipelined && (l == nil || s.epoch != epoch || !s.canWriteNow(e, payload)) {
+		s.mu.Unlock()
+		f.fill(nil)
+		pipelined = false
+		s.mu.Lock()
+	}
+	s.out.bytes += f.chunk.cost() - payload
+	if e.exempt() {
+		s.out.exemptBytes -= payload
+	}
+	s.stats.checksummed += int64(f.checksummed)
+	f.chunk.refs++
+	defer s.out.unref(f.chunk)
+	if s.ended != nil || s.epoch != epoch && e.exempt() {
+		if e.call != nil {
+			return nil // the call has its error
+		}
+		return notDelivered(cmp.Or(s.ended, ErrPeerRestarted))
+	}
+	s.out.enqueue(f.chunk, f.frame, level)
+	if !pipelined {
+		s.queued(e, payload)
+		return nil
+	}
+	s.stats.sent++
+	s.writeWhileFilling(l, &f)
+	s.expectReply(e)
+	return nil
+}
+
+// canWriteNow reports whether a message would be the very next bytes on the stream.
+func (s *session) canWriteNow(e *envelope, payload int) bool {
+	return !s.writing && !s.out.unwritten() && !s.out.unsealed() && len(s.link.control) == 0 && !s.link.broken &&
+		(e.exempt() || !s.credit.stalled) &&
+		(e.exempt() || s.ceph || s.credit.fits(cost(payload))) && (e.call == nil || s.calls.find(e.id) != nil)
+}
+
+// writeWhileFilling overlaps copying a frame, the only one queued, with the peer's reading of it.
+func (s *session) writeWhileFilling(l *link, f *largeFrame) {
+	s.seal(l)
+	s.writing = true
+	s.mu.Unlock()
+	n := f.fill(l.stream)
+	s.mu.Lock()
+	s.writing = false
+	if s.link == l {
+		s.wrote(l, n, 0)
+	}
+	s.flush()
+}
+
+// largeFrame is a frame that is being encoded into its own chunk.
+type largeFrame struct {
+	preamble    wire.PreambleCache
+	chunk       *chunk
+	frame       []byte
+	filled      int
+	data        []byte // still to be copied
+	sums        wire.Sums
+	checksummed int
+}
+
+// begin encodes all that comes before the data, and returns the queue that the frame belongs in.
+func (f *largeFrame) begin(s *session, msg *Message, e *envelope) (level int) {
+	var h wire.Header
+	level = s.header(&h, msg, e)
+	data, headerSize := msg.body(), wire.HeaderSize
+	byReference := msg.Buffer != nil && len(data) >= minReference
+	f.sums = wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum}
+	if !s.ceph && (byReference || len(msg.Front)+len(msg.Middle)+len(data) > maxAttached) {
+		headerSize, h.EarlySum = wire.LongHeaderSize, f.sums[0].Add(msg.Middle)
+		if byReference {
+			h.Flags |= wire.FlagPooled
+		}
+	}
+	f.preamble.Message(headerSize, len(msg.Front), len(msg.Middle), len(data))
+	size := f.preamble.FrameSize
+	if byReference {
+		size -= len(data)
+		f.sums[2], f.checksummed = msg.Buffer.checksum()
+		msg.Buffer.Retain()
+	} else {
+		f.data = data
+	}
+	f.chunk = s.m.chunks.get(size)
+	if byReference {
+		f.chunk.body = msg.Buffer
+	}
+	f.frame = f.chunk.mem[:size]
+	f.filled = f.preamble.PutHead(f.frame, &h, msg.Front, msg.Middle)
+	return level
+}
+
+// fill copies the data and ends the frame. If given a stream, it offers that each piece, and
+// returns how much it took. An error there is left for the writer goroutine to meet again.
+func (f *largeFrame) fill(to stream) (written int) {
+	for len(f.data) > 0 {
+		piece := f.frame[f.filled:][:min(len(f.data), pieceSize)]
+		f.data = f.data[copy(piece, f.data):]
+		f.sums[2] = f.sums[2].Add(piece)
+		f.filled += len(piece)
+		if to != nil && len(f.data) > 0 {
+			n, _ := to.TryWrite(f.frame[written:f.filled])
+			written += n
+		}
+	}
+	f.preamble.PutEpilogue(f.frame[f.filled:], &f.sums)
+	return written
+}
