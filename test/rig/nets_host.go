@@ -2,19 +2,63 @@
 
 package rig
 
-import "github.com/rdmamsgr/rdmamsgr/config"
+import (
+	"flag"
+	"fmt"
+	"testing"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/rdma"
+	"github.com/rdmamsgr/rdmamsgr/verbs/verbstest"
+)
 
 // InLab says that the tests run on emulated devices, where they move less data.
 const InLab = false
 
+var (
+	switches = flag.Bool("switches", false, "run under each of verbstest's quirks alone")
+	mixes    = flag.Uint64("mixes", 1, "how many seeded mixes of verbstest's quirks to run under")
+)
+
+const loopback = "127.0.0.1:0"
+
 // Nets is every way to connect that this machine has.
 func Nets() []Net {
-	const loopback = "127.0.0.1:0"
 	shm, tcp := config.Config{Transport: config.SHM}, config.Config{Transport: config.TCP}
-	return []Net{
+	nets := []Net{
 		{Name: "shm", Listen: loopback, Config: shm, Pulls: true},
 		{Name: "tcp", Listen: loopback, Config: tcp},
 		{Name: "shm-tls", Listen: loopback, Config: shm, TLS: true},
 		{Name: "tcp-tls", Listen: loopback, Config: tcp, TLS: true},
+		Simulated("nic", verbstest.Options{MaxInline: 236}),
+	}
+	for seed := range *mixes {
+		nets = append(nets, Simulated(fmt.Sprint("nic-mix", seed), verbstest.Mix(seed)))
+	}
+	if *switches {
+		nets = append(nets,
+			Simulated("nic-no-inline", verbstest.Options{}),
+			Simulated("nic-thread-domain", verbstest.Options{ThreadDomain: true}),
+			Simulated("nic-no-windows", verbstest.Options{NoWindows: true}),
+			Simulated("nic-no-last-receive", verbstest.Options{NoLastReceiveEvent: true}),
+			Simulated("nic-late-sends", verbstest.Options{LateSends: true}),
+			Simulated("nic-late-completions", verbstest.Options{LateCompletions: true}),
+			Simulated("nic-slipped-completions", verbstest.Options{SlipCompletions: true}),
+			Simulated("nic-refuses-posts", verbstest.Options{RefusePostsInError: true}),
+			Simulated("nic-drops-completions", verbstest.Options{DropCompletionsOnDestroy: true}),
+			Simulated("nic-reuses-numbers", verbstest.Options{ReuseQPNumbers: true}),
+			Simulated("nic-stale-completions", verbstest.Options{StaleCompletions: true}),
+			Simulated("nic-drops-empty-sends", verbstest.Options{DropEmptySends: true}))
+	}
+	return nets
+}
+
+// Simulated is shm made to behave like the NIC that options describes.
+func Simulated(name string, options verbstest.Options) Net {
+	return Net{
+		Name: name, Listen: loopback, Config: config.Config{Transport: config.SHM}, Pulls: !options.NoWindows,
+		Options: func(t testing.TB) []rdma.Option {
+			return []rdma.Option{rdma.WrapDevices(verbstest.New(t, options).Wrap)}
+		},
 	}
 }

@@ -107,12 +107,25 @@ func (s *Stream) recall() {
 	s.inMu.Unlock()
 	if idle {
 		s.target = verbs.MinRoom
+		s.withdrawLocked()
 	}
 	s.flowMu.Unlock()
 	if idle {
 		s.releaseIfIdle()
 		s.notify(noticeRecall, 0)
 	}
+}
+
+// withdrawLocked takes back the grant that the peer has not been told of.
+func (s *Stream) withdrawLocked() {
+	s.link.Lock()
+	untold := s.granted - s.grantedSent
+	s.granted = s.grantedSent
+	s.link.Unlock()
+	s.inMu.Lock()
+	s.allowed -= untold
+	s.inMu.Unlock()
+	s.regrantLocked(int(untold))
 }
 
 // forfeit gives up the credit above the floor.

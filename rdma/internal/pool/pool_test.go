@@ -1,0 +1,66 @@
+package pool
+
+import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+func newPool(t *testing.T) *Pool {
+	budget := verbs.NewBudget(4<<20, "")
+	p, err := New(budget, verbs.NewBudget(0, ""), perf.NewSet(), false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	budget.Reclaim = p.Reclaim
+	t.Cleanup(func() {
+		size := len(p.Arena.Mem)
+		if err := p.Close(); err != nil || budget.Used() != 0 || !slices.Equal(p.unused, extents{{0, size}}) {
+			t.Errorf("closed with %d bytes in use and the extents %v: %v", budget.Used(), p.unused, err)
+		}
+	})
+	return p
+}
+
+func TestLiveBuffersNeverOverlap(t *testing.T) {
+	p, r := newPool(t), rand.New(rand.NewPCG(1, 2))
+	var live [16]*Buffer
+	for range 3000 {
+		i := r.IntN(len(live))
+		if b := live[i]; b != nil {
+			if bytes.Count(b.Bytes(), []byte{byte(i)}) != b.Len() {
+				t.Fatalf("buffer %d was overwritten", i)
+			}
+			b.Release()
+		}
+		var err error
+		if live[i], err = p.TryAlloc(r.IntN(1 << r.IntN(21))); err == nil {
+			copy(live[i].Bytes(), bytes.Repeat([]byte{byte(i)}, live[i].Len()))
+		} else if !errors.Is(err, verbs.ErrExhausted) || p.held < 1<<20 {
+			t.Fatalf("with %d bytes held: %v", p.held, err)
+		}
+	}
+	for _, b := range live {
+		if b != nil {
+			b.Release()
+		}
+	}
+}
+
+func TestClearTailHidesAnEarlierBuffer(t *testing.T) {
+	p := newPool(t)
+	first, _ := p.TryAlloc(4000)
+	copy(first.Bytes(), bytes.Repeat([]byte{1}, 4000))
+	first.Release()
+	second, _ := p.TryAlloc(100)
+	defer second.Release()
+	second.ClearTail()
+	if mem := second.block.mem; second.block != first.block || bytes.Count(mem, []byte{1}) != 100 {
+		t.Errorf("%d old bytes are in the block", bytes.Count(mem, []byte{1}))
+	}
+}
