@@ -74,7 +74,7 @@ var (
 func (q *queuePair) accept(ctx context.Context) error {
 	listener := q.listener
 	q.listener = nil
-	defer listener.Close() //nolint:errcheck // nothing was written to it
+	defer listener.Close()
 	defer interruptWith(ctx, listener)()
 	for {
 		conn, err := listener.AcceptUnix()
@@ -103,7 +103,7 @@ func interruptWith(ctx context.Context, c interface{ SetDeadline(time.Time) erro
 // exchange swaps packets and maps the peer's memory. The passive end reads first, so that it shows
 // its token and memory only to a process that already knows the token.
 func (q *queuePair) exchange(ctx context.Context, conn *net.UnixConn, token [16]byte) error {
-	defer conn.Close() //nolint:errcheck // a packet is delivered when it is sent
+	defer conn.Close()
 	defer interruptWith(ctx, conn)()
 	pid, err := sameUser(conn)
 	if err != nil {

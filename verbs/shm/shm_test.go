@@ -168,7 +168,7 @@ func TestAReadNeedsAnOpenWindowAndStaysInsideIt(t *testing.T) {
 
 func TestMemoryThatCouldShrinkIsRefused(t *testing.T) {
 	fd := must(unix.MemfdCreate("unsealed", unix.MFD_CLOEXEC))
-	defer unix.Close(fd) //nolint:errcheck // a memory file
+	defer unix.Close(fd)
 	must(0, unix.Ftruncate(fd, inboxSize))
 	small := must(verbs.NewArena("small", 4096))
 	defer small.Close()

@@ -122,9 +122,10 @@ func (s *Stream) connect(ctx context.Context, path verbs.Path, theirs record) er
 func (s *Stream) Start(done func()) {
 	go func() {
 		_, err := s.tcp.Read(make([]byte, 1))
-		if err == nil {
+		switch err {
+		case nil:
 			err = errors.New("the peer wrote to its socket after the handshake")
-		} else if err == io.EOF {
+		case io.EOF:
 			err = errors.New("the peer went away without closing")
 		}
 		s.link.Retire(err)

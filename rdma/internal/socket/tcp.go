@@ -199,7 +199,7 @@ func unacknowledged(fd int) int {
 
 func (t *TCP) linger(fd int) {
 	defer t.done()
-	defer unix.Close(fd) //nolint:errcheck // nobody is left to tell
+	defer unix.Close(fd)
 	unread := make([]byte, 64<<10)
 	last, giveUp := 0, time.Time{}
 	for pause := 200 * time.Microsecond; ; pause = min(2*pause, 50*time.Millisecond) {

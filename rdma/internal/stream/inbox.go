@@ -62,7 +62,7 @@ func (h *handler) Received(batch []verbs.Completion) {
 		}
 		if err == nil && s.readErr == nil {
 			latest = header(binary.LittleEndian.Uint64(c.Data))
-			said |= flags(latest >> 8)
+			said |= latest.flags()
 			if latest.kind() != kindControl {
 				if err = s.admitLocked(c, latest.kind()); err == nil {
 					continue

@@ -33,8 +33,8 @@ func makeHeader(k kind, f flags, pulled uint16, granted uint32) header {
 	return header(k) | header(f)<<8 | header(pulled)<<16 | header(granted)<<32
 }
 
-func (h header) kind() kind       { return kind(h) }
-func (h header) has(f flags) bool { return flags(h>>8)&f != 0 }
+func (h header) kind() kind   { return kind(h) }
+func (h header) flags() flags { return flags(h >> 8) }
 
 // pulled counts the announcements that the sender of h is done with.
 func (h header) pulled() uint16 { return uint16(h >> 16) }
