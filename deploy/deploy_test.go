@@ -68,3 +68,19 @@ func TestEveryMetricAndLabelNamedExists(t *testing.T) {
 		}
 	}
 }
+
+func TestCephCountersMapToMetricsThatExist(t *testing.T) {
+	known := described(t)
+	_, counters, _ := strings.Cut(read(t, "../docs/ceph.md"), "## Counters")
+	rows := regexp.MustCompile("(?m)^\\| `.* \\| (`.*`) \\|$").FindAllStringSubmatch(counters, -1)
+	if len(rows) < 20 {
+		t.Errorf("found only %d rows", len(rows))
+	}
+	for _, row := range rows {
+		for name := range strings.SplitSeq(strings.ReplaceAll(row[1], "`", ""), ", ") {
+			if known["rdmamsgr_"+name] == "" {
+				t.Errorf("there is no metric %s", name)
+			}
+		}
+	}
+}
