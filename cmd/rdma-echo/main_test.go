@@ -84,6 +84,7 @@ func TestInterruptedBenchShowsItsResultsSoFar(t *testing.T) {
 }
 
 func TestClientsFailWhenTheServerDies(t *testing.T) {
+	t.Parallel() // it mostly waits
 	eachAPIAndTransport(t, func(t *testing.T, api, transport string) {
 		s := serve(t, "serve --api %s", api)
 		flags := " --session-timeout 200ms --api " + api + " --transport " + transport
@@ -98,6 +99,7 @@ func TestClientsFailWhenTheServerDies(t *testing.T) {
 }
 
 func TestBenchGivesUpOnAFrozenServer(t *testing.T) {
+	t.Parallel() // it mostly waits
 	s := serve(t, "serve")
 	bench := command(t, "bench %s --json --duration 1h --rate 1000 --timeout 2s", s.addr).start()
 	s.receives(10)
@@ -146,7 +148,7 @@ func TestMistakesAreExplained(t *testing.T) {
 		{"serve --listen " + messages.addr, exitUnreachable, "in use"},
 		{"cat " + gone.addr, exitUnreachable, "refused"},
 		{"cat --api stream " + messages.addr, exitUnreachable, "same --api"},
-		{"cat " + streams.addr, exitUnreachable, "same --api"},
+		{"cat " + streams.addr, exitUnreachable, "echo server for streams"},
 	} {
 		command(t, "%s", c.line).expect(c.status, c.says)
 	}

@@ -36,6 +36,7 @@ func openMessengerClient(b *bench, cfg config.Config, addr string) (client, erro
 	}
 	c.m.HandleFast(c.loadType(), c.answered, options...)
 	c.m.HandleFast(typeConfirm, c.answered)
+	c.m.HandleFast(typeCopy, c.answered)
 	c.m.HandleFast(typeDifference, func(_ context.Context, r *msgr.Request) error {
 		b.failed(serverDifference(&r.Message))
 		return nil

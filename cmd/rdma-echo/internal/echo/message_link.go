@@ -3,6 +3,7 @@ package echo
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 
 	"github.com/rdmamsgr/rdmamsgr/msgr"
 )
@@ -23,8 +24,8 @@ type messageLink struct {
 
 	// With one echo in flight, the handler that receives it sends the next message itself, so that
 	// no goroutine has to be woken in between.
-	cause *msgr.Request // the echo being handled, if that is what sends
-	ended chan struct{} // nil unless chained in this way
+	cause        *msgr.Request // the echo being handled
+	begun, ended chan struct{} // nil unless chained in this way
 }
 
 func newMessageLink(c *messageClient, f *flow, p *msgr.Peer, base uint64) *messageLink {
@@ -38,14 +39,15 @@ func newMessageLink(c *messageClient, f *flow, p *msgr.Peer, base uint64) *messa
 	}
 	// A fast handler must not wait, as Alloc and pacing would.
 	if !l.calls && c.plan.Depth == 1 && !c.Pooled && c.Rate == 0 {
-		l.ended, f.chained = make(chan struct{}, 1), l.runChained
+		l.begun, l.ended, f.chained = make(chan struct{}, 1), make(chan struct{}, 1), l.runChained
 	}
 	return l
 }
 
+// runChained hands the flow to the handlers, and has the server poke them with an empty echo.
 func (l *messageLink) runChained() error {
-	l.cause = nil
-	if err := l.flow.sendBatch(); err != nil {
+	l.begun <- struct{}{}
+	if err := l.peer.Send(l.ctx, msgr.Message{Type: typeCopy, ID: l.base}); err != nil {
 		return err
 	}
 	select {
@@ -122,10 +124,15 @@ func (l *messageLink) take(m *msgr.Message) error {
 
 // answered runs on the connection's reader.
 func (l *messageLink) answered(r *msgr.Request) error {
-	if err := l.take(&r.Message); err != nil || l.ended == nil {
+	if r.Type == typeCopy {
+		select {
+		case <-l.begun:
+		default:
+			return errors.New("the server sent an echo that nobody asked for")
+		}
+	} else if err := l.take(&r.Message); err != nil || l.ended == nil {
 		return err
-	}
-	if l.flow.meter.stop.Load() {
+	} else if l.flow.meter.stop.Load() {
 		select {
 		case l.ended <- struct{}{}:
 		default:
