@@ -45,7 +45,7 @@ func (p *poster) close() {
 }
 
 func (q *queuePair) Post(work []verbs.Work) (posted int, err error) {
-	if q.dev.iwarp && q.dev.software && q.failed.Load() {
+	if q.dev.siw() && q.failed.Load() {
 		return 0, verbs.ErrClosed // siw would take the request and never flush it
 	}
 	for posted < len(work) && err == nil {
@@ -76,7 +76,7 @@ func (q *queuePair) postChain(work []verbs.Work) (n int, err error) {
 		if n > 0 {
 			requests[n-1].wr.next = addressOf(&requests[n].wr)
 		}
-		if w.Signalled {
+		if requests[n].wr.flags&ibvSignalled != 0 {
 			signalled++
 		}
 	}
@@ -131,7 +131,9 @@ var errBadWork = errors.New("the work request is too long, or names no region or
 
 func (q *queuePair) build(r *sendRequest, w *verbs.Work) error {
 	r.wr = ibvSendWR{id: w.ID, opcode: ibvOpSend, sges: addressOf(&r.sge)}
-	if w.Signalled {
+	// siw lends the pages of an unsignalled send to TCP, which may still read them after a later
+	// completion has covered that send. It copies those of a signalled one.
+	if w.Signalled || len(w.Data) > 0 && q.dev.siw() {
 		r.wr.flags = ibvSignalled
 	}
 	if w.Op == verbs.OpSend && len(w.Inline) > 0 {

@@ -89,7 +89,7 @@ func (s *queues) setUp() (err error) {
 	}
 	depth = ringSize(max(depth, 2*slabBuffers))
 	entries := depth
-	if d.software && d.iwarp {
+	if d.siw() {
 		entries = max(entries, siwFirstQueue)
 	}
 	if err := s.createCQ(s.rx, entries); err != nil {

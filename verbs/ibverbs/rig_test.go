@@ -251,18 +251,25 @@ func (h *host) rnrCount() int {
 	return n
 }
 
-// rerun runs the calling test again in a child process, under a command such as setpriv.
-// It reports whether this is that child.
-func rerun(t *testing.T, under string) bool {
-	if os.Getenv("IBVERBS_TEST_CHILD") != "" {
-		return true
-	}
+func isChild() bool { return os.Getenv("IBVERBS_TEST_CHILD") != "" }
+
+// runChild runs the calling test again in a child process, under a command such as setpriv.
+func runChild(t *testing.T, under string) (string, error) {
 	args := append(strings.Fields(under), "/proc/self/fd/3", "-test.v", "-test.run=^"+t.Name()+"$")
 	cmd := exec.Command(args[0], args[1:]...)
 	self := must(os.Open("/proc/self/exe"))(t) // the child's user may not reach its directory
 	defer self.Close()
 	cmd.Env, cmd.ExtraFiles, cmd.Dir = append(os.Environ(), "IBVERBS_TEST_CHILD=1"), []*os.File{self}, "/"
-	if out, err := cmd.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS")) {
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
+
+// rerun is runChild for a test that must pass there. It reports whether this is the child.
+func rerun(t *testing.T, under string) bool {
+	if isChild() {
+		return true
+	}
+	if out, err := runChild(t, under); err != nil || !strings.Contains(out, "--- PASS") {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	return false

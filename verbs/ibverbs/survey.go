@@ -232,6 +232,8 @@ func (c *deviceContext) close() error {
 	return c.lib.destroy("device context", c.lib.fn.closeDevice, c.handle)
 }
 
+func (c *deviceContext) siw() bool { return c.software && c.iwarp }
+
 func (c *deviceContext) ops() *ibvContext { return at[ibvContext](c.handle) }
 
 // queryPort reads a port's present state and addresses.

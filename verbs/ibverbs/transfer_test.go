@@ -114,6 +114,21 @@ func TestRoomIsBackedByBuffersAndGivenBack(t *testing.T) {
 	})
 }
 
+// The link is slow, so that whatever still refers to the buffer reads it after it has changed.
+func TestABufferIsFreeOnceALaterRequestCompletes(t *testing.T) {
+	a, b := siw().open(t)
+	qa, qb := connect(a, b)
+	mem, region := a.memory(verbs.BaseCost, verbs.AccessLocal)
+	want := bytes.Clone(mem)
+	shell(t, "tc qdisc add dev iwarp0 root netem delay 200ms")
+	defer shell(t, "tc qdisc del dev iwarp0 root")
+	a.post(qa, verbs.Work{ID: 1, Data: mem, Region: region}, verbs.Work{ID: 2, Signalled: true})
+	for a.next(false).ID != 2 {
+	}
+	clear(mem)
+	b.received(qb, want)
+}
+
 func TestExhaustionLeavesTheOldRoom(t *testing.T) {
 	each(t, func(t *testing.T, f fabric) {
 		f.budget = 512 << 10
