@@ -32,6 +32,7 @@ type device struct {
 // freedNumber is the number of a destroyed QP, and the ID of its first request if it had one.
 type freedNumber struct {
 	number  uint32
+	queues  *queues
 	firstID *uint64
 }
 

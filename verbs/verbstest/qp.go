@@ -72,7 +72,10 @@ func (s *queues) NewQP(config verbs.QPConfig) (verbs.QP, error) {
 	s.qps[inner.Number()] = q
 	f.stats.QPsCreated++
 	if last := len(d.freeNumbers) - 1; last >= 0 {
-		q.number, q.staleID = d.freeNumbers[last].number, d.freeNumbers[last].firstID
+		freed := d.freeNumbers[last]
+		if q.number = freed.number; freed.queues == s { // a completion stays in its own queue
+			q.staleID = freed.firstID
+		}
 		d.freeNumbers = d.freeNumbers[:last]
 	} else {
 		d.lastNumber++
@@ -275,7 +278,7 @@ func (q *queuePair) Destroy() error {
 	delete(s.qps, q.inner.Number())
 	delete(f.endpoints, q.local)
 	if f.options.StaleCompletions {
-		d.freeNumbers = append(d.freeNumbers, freedNumber{q.number, q.firstID})
+		d.freeNumbers = append(d.freeNumbers, freedNumber{q.number, s, q.firstID})
 	} else if f.options.ReuseQPNumbers {
 		d.freeNumbers = append(d.freeNumbers, freedNumber{number: q.number})
 	}

@@ -1,0 +1,126 @@
+package field
+
+import (
+	"errors"
+	"io"
+	"testing"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
+	"github.com/rdmamsgr/rdmamsgr/verbs/verbstest"
+)
+
+func testIdleReader(w *world, trips int) {
+	writer, reader := w.pair()
+	ended := flood(writer)
+	eventually(w, "the writer stalls", func() bool { return w.count(perf.StalledWriters) == 1 && writer.Info().SendCredit == 0 })
+	w.serveEcho()
+	together(w, 8, func(int) error {
+		c, err := w.tryDial()
+		for i := 0; i < trips && err == nil; i++ {
+			err = echo(c, 1+i*700)
+		}
+		return err
+	})
+	if info := reader.Info(); len(ended) > 0 || info.Unread == 0 || info.Unread > info.ReceiveRoom {
+		w.Errorf("the flooded connection ended, or holds more than its room: %+v", info)
+	}
+	reader.Abort()
+	<-ended
+}
+
+func TestAReaderThatNeverReadsStallsOnlyItsOwnWriter(t *testing.T) {
+	eachMix(t, func(t *testing.T, o verbstest.Options) { testIdleReader(newWorld(t, shm(), &o), 30) })
+}
+
+// testKills aborts connections in the middle of a flood, at each end in turn.
+func testKills(w *world, kills int) {
+	for i := range kills {
+		writer, reader := w.pair()
+		ended := flood(writer)
+		_, err := io.CopyN(io.Discard, reader, int64(1+i%7*5000))
+		rig.Must(w, err)
+		victim, survivor := reader, writer
+		if i%2 == 0 {
+			victim, survivor = writer, reader
+		}
+		victim.Abort()
+		<-ended
+		if _, err := io.Copy(io.Discard, survivor); err == nil {
+			w.Fatal("an abort read as a clean end")
+		}
+		survivor.Abort()
+	}
+	w.settle(0)
+	w.serveEcho().echoSizes()
+}
+
+func TestConnectionsKilledMidSendGiveBackEveryBuffer(t *testing.T) {
+	g := shm()
+	g.cfg.MemoryBudget = 8 * config.MiB // so that a leak of any buffer soon stops the test
+	eachMix(t, func(t *testing.T, o verbstest.Options) {
+		o.DropCompletionsOnDestroy = true
+		testKills(newWorld(t, g, &o), 250)
+	})
+}
+
+func TestBothEndsSendFarMoreThanTheirWindowAtOnce(t *testing.T) {
+	g := shm()
+	g.cfg.MemoryBudget = config.MiB
+	eachMix(t, func(t *testing.T, o verbstest.Options) {
+		client, server := newWorld(t, g, &o).pair()
+		together(t, 2, func(i int) error {
+			if i == 0 {
+				return echo(client, 4<<20)
+			}
+			return echo(server, 4<<20) // each reads what the other writes
+		})
+	})
+}
+
+func TestCreditFromThePeerFreesNoSendSlot(t *testing.T) {
+	w := newWorld(t, shm(), &verbstest.Options{MaxInline: 236}).serveEcho()
+	c := w.dial()
+	rig.Must(t, echo(c, 4<<20)) // which opens the window wide
+	for _, size := range []int{1, 5000} {
+		release := w.fabric.Hold(verbstest.SendCompletions)
+		defer release()
+		together(t, 3, func(i int) (err error) {
+			data := pattern(1, 400*size)
+			switch i {
+			case 0:
+				for at := 0; at < len(data) && err == nil; at += size {
+					_, err = c.Write(data[at : at+size])
+					time.Sleep(10 * time.Microsecond)
+				}
+			case 1:
+				err = expect(c, data)
+			default:
+				for deadline := time.Now().Add(rig.Patience); w.fabric.Stats().Held < 16; time.Sleep(time.Millisecond) {
+					if time.Now().After(deadline) {
+						err = errors.New("no completions were held")
+						break
+					}
+				}
+				time.Sleep(50 * time.Millisecond) // an overflow would be reported by now
+				release()
+			}
+			return err
+		})
+	}
+}
+
+func TestACompletionJustBeforeArmIsNotSleptThrough(t *testing.T) {
+	for name, noSpin := range map[string]bool{"spinning": false, "sleeping": true} {
+		t.Run(name, func(t *testing.T) {
+			g := shm()
+			g.cfg.NoSpin = noSpin
+			c := newWorld(t, g, &verbstest.Options{SlipCompletions: true}).serveEcho().dial()
+			for i := range 500 {
+				rig.Must(t, echo(c, 1+i%5*6000))
+			}
+		})
+	}
+}
