@@ -114,7 +114,15 @@ func (d *device) Close() error {
 		errs = append(errs, d.cm.close())
 	}
 	// Closing the context makes the kernel free whatever is left in it.
-	return errors.Join(append(errs, d.lib.destroy("protection domain", d.lib.fn.deallocPD, d.pd), d.close())...)
+	return errors.Join(append(errs, d.destroyDomain("protection domain", d.lib.fn.deallocPD, d.pd), d.close())...)
+}
+
+// destroyDomain allows for mlx5, which after a removal still counts the QPs that the kernel has freed.
+func (d *device) destroyDomain(what string, fn, domain uintptr) error {
+	if err := d.lib.destroy(what, fn, domain); !d.gone.Load() || !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil
 }
 
 // pinQueue charges the budget for the memory that hardware pins for a queue, and returns the bytes

@@ -127,7 +127,7 @@ func (s *queues) createCQ(cq *completionQueue, entries int) error {
 // createSRQ uses the plain PD: polling and destroying a QP both enter the SRQ, so it needs its lock.
 func (s *queues) createSRQ(entries int) error {
 	d := s.dev
-	pinned, err := d.pinQueue(entries+1, receiveSize)
+	pinned, err := d.pinQueue(2*(entries+1), receiveSize) // mlx5 adds as many spare entries
 	if err == nil {
 		s.pinned += pinned
 		attr := ibvSRQInitAttr{maxWR: uint32(entries), maxSGE: 1}
@@ -222,9 +222,9 @@ func (s *queues) Close() error {
 	if s.buffers != nil {
 		errs = append(errs, s.buffers.close())
 	}
-	errs = append(errs, lib.destroy("parent domain", lib.fn.deallocPD, s.parent))
+	errs = append(errs, s.dev.destroyDomain("parent domain", lib.fn.deallocPD, s.parent))
 	if s.td != 0 {
-		errs = append(errs, lib.destroy("thread domain", extensionOf(s.dev.handle).deallocTD, s.td))
+		errs = append(errs, s.dev.destroyDomain("thread domain", extensionOf(s.dev.handle).deallocTD, s.td))
 	}
 	s.dev.options.Budget.Give(s.pinned)
 	return errors.Join(append(errs, s.poller.close())...)
