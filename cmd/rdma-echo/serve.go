@@ -94,7 +94,7 @@ func (a *app) serveStreams(ctx context.Context, o serveOptions) error {
 	if err != nil {
 		return statusError{err, exitUnreachable}
 	}
-	stop, err := o.announce(ln.Addr().String(), streamPage(stack))
+	stop, err := o.announce(ln.Addr().String(), msgr.StackDebugHandler(stack))
 	if err != nil {
 		return err
 	}
