@@ -1,0 +1,100 @@
+package main
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/bench/internal/worker"
+)
+
+type figures = worker.Figures
+
+// A probe is one measurement, made with processes of its own.
+type probe struct {
+	label string // what the tables call it as a peer
+	key   string // rows share the run of probes with the same key within a round
+	run   func(b *bench, d time.Duration) (figures, error)
+}
+
+func (p probe) called(label string) probe {
+	p.label = label
+	return p
+}
+
+// A metric is the figure that a row compares.
+type metric struct {
+	figure string
+	unit   string
+	lower  bool // less is better
+}
+
+var (
+	roundTrip = metric{"p50_us", "µs", true}
+	meanTrip  = metric{"mean_us", "µs", true}
+	tailTrip  = metric{"p99_us", "µs", true}
+	tailRatio = metric{"p99_over_p50", "", true}
+	rate      = metric{"ops_per_sec", "/s", false}
+	bandwidth = metric{"bytes_per_sec", "B/s", false}
+	cpuPerOp  = metric{"cpu_us_per_op", "µs", true}
+	cpuPerGiB = metric{"cpu_seconds_per_gib", "s", true}
+)
+
+// A row is one line of a table. Its ratio says how many times better ours is than the best of its peers.
+type row struct {
+	name           string // unique; it starts with "lab " if the row runs there
+	metric         metric
+	ours           probe
+	peers          []probe
+	required, goal float64 // ratios; 0 is none
+	atMost         float64 // a bound on our figure itself; 0 is none
+	slow           bool    // one round is all there is time for
+
+	// The rows of one series differ only in size, in ascending order.
+	series string
+	size   int
+}
+
+func compare(name string, m metric, required, goal float64, ours probe, peers ...probe) row {
+	return row{name: name, metric: m, required: required, goal: goal, ours: ours, peers: peers}
+}
+
+func (r row) inLab() bool { return strings.HasPrefix(r.name, "lab ") }
+
+// A group is one table.
+type group struct {
+	name, title string
+	rounds      int
+	duration    time.Duration
+	rows        []row
+}
+
+func groups() []group {
+	const usual = 500 * time.Millisecond
+	return []group{
+		{"peers", "Beside the fastest peers", 5, usual, peerRows()},
+		{"ceph", "One Ceph client against both servers", 5, usual, cephRows()},
+		{"conditions", "Under hard conditions", 5, usual, conditionRows()},
+		{"scale", "Scale and lanes", 5, usual, scaleRows()},
+		{"costs", "Costs of one message on verbs, both ends together", 3, usual, costRows()},
+		{"sweep", "Sizes and connections, shm beside our TCP", 3, 80 * time.Millisecond, sweepRows()},
+	}
+}
+
+func groupNames() (names []string) {
+	for _, g := range groups() {
+		names = append(names, g.name)
+	}
+	return names
+}
+
+// keepRows returns the groups with only the rows that pass, and without the groups that have none.
+func keepRows(all []group, keep func(group, row) bool) (kept []group) {
+	for _, g := range all {
+		g.rows = slices.DeleteFunc(slices.Clone(g.rows), func(r row) bool { return !keep(g, r) })
+		if len(g.rows) > 0 {
+			kept = append(kept, g)
+		}
+	}
+	return kept
+}
