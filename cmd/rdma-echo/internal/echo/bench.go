@@ -65,7 +65,7 @@ func (o Options) plan() plan {
 	case p.Sink && o.Rate == 0:
 		// Confirming half the window at a time keeps the reverse path all but idle, and two
 		// confirmations always fit a stream, so the server never waits for a sender to read.
-		p.Depth = cmp.Or(uint32(o.Depth), 2*min(max(2<<20/p.Size, 2), 8192))
+		p.Depth = cmp.Or(uint32(o.Depth), 2*max(min(2<<20/p.Size, 8192)/uint32(o.Conns), 2))
 		p.Batch = (p.Depth + 1) / 2
 	}
 	return p
@@ -112,11 +112,7 @@ func Bench(interrupt context.Context, cfg config.Config, addr string, o Options)
 	}
 	defer c.close()
 
-	b.phase(interrupt, min(o.Duration/10, 200*time.Millisecond), nil) // lets credits, pools and caches grow
-	b.meter.mu.Lock()
-	b.meter.latency.Reset()
-	b.meter.mu.Unlock()
-
+	b.warmUp(interrupt)
 	server := c.serverCPU()
 	ops, own, start := b.confirmed(), cpuTime(), time.Now()
 	b.phase(interrupt, o.Duration, o.Progress)
@@ -161,6 +157,19 @@ func (b *bench) connect(cfg config.Config, addr string) (client, error) {
 		}
 	}
 	return c, nil
+}
+
+// warmUp lets credits and pools grow, and for up to two seconds more, faults in the working set.
+func (b *bench) warmUp(interrupt context.Context) {
+	length := min(b.Duration/10, 200*time.Millisecond)
+	b.phase(interrupt, length, nil)
+	enough := uint64(2 * (b.plan.slots() - 1) * len(b.flows))
+	for end := time.Now().Add(2 * time.Second); b.confirmed() < enough && time.Now().Before(end) && cmp.Or(interrupt.Err(), b.ctx.Err()) == nil; {
+		b.phase(interrupt, length, nil)
+	}
+	b.meter.mu.Lock()
+	defer b.meter.mu.Unlock()
+	b.meter.latency.Reset()
 }
 
 func (b *bench) confirmed() (n uint64) {
@@ -230,11 +239,19 @@ func (b *bench) watch(drained <-chan struct{}, base uint64, interval time.Durati
 			if n := b.confirmed(); n != last {
 				last, moved = n, now
 			} else if now.Sub(moved) > b.Timeout+interval {
-				b.failed(fmt.Errorf("the server has confirmed nothing for %v (--timeout)", b.Timeout))
+				b.failed(b.stalled())
 			}
 			if progress != nil {
 				progress(now.Sub(start), last-base)
 			}
 		}
 	}
+}
+
+func (b *bench) stalled() error {
+	hint := ""
+	if b.Pooled {
+		hint = "; the pool buffers may need a larger --memory-budget at one end"
+	}
+	return fmt.Errorf("the server has confirmed nothing for %v (--timeout)%s", b.Timeout, hint)
 }

@@ -14,7 +14,8 @@ import (
 
 // The message types. Ours lie well above those that Ceph uses.
 const (
-	typeCephPing msgr.Type = 2
+	typeCephPing   msgr.Type = 2
+	typeCephGetMap msgr.Type = 5 // Ceph's client asks before it pings, and does without an answer
 
 	typeCopy       msgr.Type = 0x4000 // comes back as it is
 	typeCPU        msgr.Type = 0x4001 // a call; the reply is the server's CPU time

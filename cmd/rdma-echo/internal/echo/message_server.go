@@ -39,6 +39,7 @@ func newServer() *server { return &server{byPeer: make(map[*msgr.Peer]map[int]st
 func (s *server) handle(m *msgr.Messenger) {
 	m.Handle(typeCopy, func(_ context.Context, r *msgr.Request) error { return r.Reply(r.Message) })
 	m.HandleFast(typeCephPing, answerPing)
+	m.HandleFast(typeCephGetMap, func(context.Context, *msgr.Request) error { return nil })
 	m.Handle(typeCPU, func(_ context.Context, r *msgr.Request) error { return replyWord(r, uint64(cpuTime())) })
 	m.Handle(typeOpen, s.open)
 	m.Handle(typeClose, s.close)

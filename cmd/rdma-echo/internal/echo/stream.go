@@ -2,6 +2,7 @@ package echo
 
 import (
 	"context"
+	"errors"
 	"math"
 
 	"github.com/rdmamsgr/rdmamsgr/rdma"
@@ -78,7 +79,11 @@ func (r *receiver) receive(echo bool) error {
 }
 
 func (r *receiver) receiveBuffer(echo bool) error {
-	b, err := r.stack.Alloc(r.ctx, int(r.plan.Size))
+	// TryAlloc may use a reserve that senders cannot, so that they do not starve their own echoes.
+	b, err := r.stack.TryAlloc(int(r.plan.Size))
+	if errors.Is(err, rdma.ErrExhausted) {
+		b, err = r.stack.Alloc(r.ctx, int(r.plan.Size))
+	}
 	if err != nil {
 		return err
 	}

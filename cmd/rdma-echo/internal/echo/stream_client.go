@@ -102,6 +102,11 @@ func openStreamClient(b *bench, cfg config.Config, addr string) (client, error) 
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrConnect, err)
 	}
+	// An echo needs a buffer of its own beside the one that was sent.
+	if budget := stack.Config().MemoryBudget; b.Pooled && !b.plan.Sink && 2*max(b.Size, b.WorkingSet) >= budget {
+		_ = stack.Close()
+		return nil, fmt.Errorf("the pool buffers and their echoes do not fit %v; raise --memory-budget", budget)
+	}
 	c := &streamClient{bench: b, stack: stack, addr: addr}
 	if c.control, err = dialStream(b.ctx, stack, addr, purposeCPU, nil); err == nil {
 		c.payloads, err = newPayloads(stack, b.plan)
