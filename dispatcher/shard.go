@@ -32,7 +32,8 @@ type Shard struct {
 	// Under the token.
 	routes    map[uint32]*Link
 	lastRoute *Link
-	batch     [pollBatch]verbs.Completion
+	polling   *Signal // of the waiter that holds the token, until its wait is over
+	batch     [PollBatch]verbs.Completion
 	broken    bool // Poll or Arm failed
 	armed     bool // the next completion will wake the shard's goroutine
 	ticking   bool // a deadline will
@@ -45,7 +46,8 @@ type Shard struct {
 	chores   []func() // to run under the token
 }
 
-const pollBatch = 128
+// PollBatch is the most completions that one pass takes.
+const PollBatch = 128
 
 type shardCounts struct {
 	byWaiter, byDispatcher, tx, rx, sleeps int64
@@ -142,7 +144,7 @@ func (s *Shard) drain() {
 	for total := 0; total < bound; {
 		n := s.pass()
 		s.counts.byDispatcher += int64(n)
-		if total += n; n < pollBatch {
+		if total += n; n < PollBatch {
 			return
 		}
 	}

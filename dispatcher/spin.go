@@ -79,7 +79,7 @@ func (s *Shard) spinFor(g *Signal) bool {
 	}
 
 	var start, nextLook time.Duration
-	for polls := 1; !g.isSet() && s.awake.Load() == 0; polls++ {
+	for polls := 1; !s.answered(g) && s.awake.Load() == 0; polls++ {
 		if s.token.Load() != held {
 			s.serve()
 		}
@@ -88,6 +88,7 @@ func (s *Shard) spinFor(g *Signal) bool {
 			continue
 		}
 		switch now := s.now(); {
+		case s.answered(g):
 		case start == 0:
 			start, nextLook = now, now+p.brief
 		case now-start > p.budget:
@@ -118,8 +119,7 @@ func (s *Shard) yield(g *Signal) bool {
 		s.spin.hogged, s.spin.crowded = hoggedWaits, 0
 	}
 	s.spareWakeups()
-	s.counts.byWaiter += int64(s.pass())
-	s.lease.visit(s)
+	s.arrive(g)
 	return true
 }
 
@@ -127,5 +127,12 @@ func (s *Shard) yield(g *Signal) bool {
 func (s *Shard) spareWakeups() {
 	if s.armed && !s.broken && s.queues.Disarm() {
 		s.armed = false
+	}
+}
+
+// Pause spins for d without polling, unless spinning is turned off or others are waiting to run.
+func (s *Shard) Pause(d time.Duration) {
+	for end := s.now() + d; s.dispatcher.cfg.Spin && s.awake.Load() == 0 && s.now() < end; {
+		continue
 	}
 }

@@ -29,7 +29,20 @@ func (g *Signal) Set() {
 	}
 }
 
+// SetIfPolling is for a Handler, under the token. If the signal's waiter is the goroutine that is
+// polling, it ends that wait, with no atomic, and reports so.
+func (g *Signal) SetIfPolling() bool {
+	if g.shard.polling != g {
+		return false
+	}
+	g.shard.polling = nil
+	return true
+}
+
 func (g *Signal) isSet() bool { return g.state.Load() == signalSet }
+
+// answered reports, under the token, that the polling waiter's signal was set in either way.
+func (s *Shard) answered(g *Signal) bool { return s.polling != g || g.isSet() }
 
 func (g *Signal) consume() bool { return g.state.CompareAndSwap(signalSet, signalClear) }
 
@@ -47,12 +60,20 @@ func (g *Signal) Poll() bool {
 	if !s.acquireSoon(g) {
 		return g.consume()
 	}
+	s.arrive(g)
+	if !s.answered(g) && !s.spinFor(g) {
+		return g.consume()
+	}
+	own := s.polling != g
+	s.leave(s.answered(g))
+	return own || g.consume()
+}
+
+// arrive is a waiter's first pass with the token.
+func (s *Shard) arrive(g *Signal) {
+	s.polling = g
 	s.counts.byWaiter += int64(s.pass())
 	s.lease.visit(s)
-	if g.isSet() || s.spinFor(g) {
-		s.leave(g.isSet())
-	}
-	return g.consume()
 }
 
 // acquireSoon outwaits a holder that is only making one pass.
@@ -72,7 +93,7 @@ func (s *Shard) acquireSoon(g *Signal) bool {
 // leave gives up the token. A goroutine that was just woken is taken to be coming, whether or not
 // this one is: it will soon wait again, and poll.
 func (s *Shard) leave(comingBack bool) {
-	s.expected = comingBack
+	s.polling, s.expected = nil, comingBack
 	s.lease.leave(s)
 	s.handOver(false)
 	s.release()

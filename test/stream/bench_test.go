@@ -50,3 +50,19 @@ func BenchmarkWrite(b *testing.B) {
 		}
 	}, 64, 4096, 4<<20)
 }
+
+// BenchmarkHop is the software's own cost of one Write and one Read: no core waits for another.
+func BenchmarkHop(b *testing.B) {
+	eachSize(b, func(b *testing.B, e *rig.Ends, size int) {
+		from, to := e.Connect(b)
+		for data := make([]byte, size); b.Loop(); from, to = to, from {
+			_, err := from.Write(data)
+			if err == nil {
+				_, err = io.ReadFull(to, data)
+			}
+			if err != nil {
+				b.Fatal(err)
+			}
+		}
+	}, 64)
+}

@@ -14,23 +14,24 @@ import (
 
 // queuePair implements verbs.QP.
 type queuePair struct {
-	queues *queues
-	slot   uint32
-	inbox  *verbs.Arena
-	header *inboxHeader
-	seed   uint64
-	failed atomic.Bool
+	queues  *queues
+	slot    uint32
+	inbox   *verbs.Arena
+	header  *inboxHeader
+	seed    uint64
+	failed  atomic.Bool
+	drained atomic.Bool // the poller will not touch the inbox again
 
 	// Set by Prepare and Connect.
 	local    verbs.Endpoint
 	listener *net.UnixListener // the passive end's, until Connect
 	windows  int               // how many NewWindow has made
 
-	receiver // under queues.polling
+	receiver // under the shard's token
 	_        [cacheLine]byte
 	sender   // Post's own
 
-	loans [numAreas]atomic.Int32
+	lent, returned [numAreas]atomic.Uint32 // records, in all
 
 	resize   sync.Mutex // guards what follows
 	current  ringID     // the ring that the peer was last asked to use
@@ -119,8 +120,12 @@ func (q *queuePair) jumped(id ringID) bool {
 	return true
 }
 
+func (q *queuePair) lending(area int) bool { return q.lent[area].Load() != q.returned[area].Load() }
+
+func (q *queuePair) dataIn() uint32 { return q.lent[0].Load() + q.lent[1].Load() + q.lent[2].Load() }
+
 func (q *queuePair) release(area, count int) {
-	if q.loans[area].Add(int32(-count)) == 0 {
+	if q.returned[area].Add(uint32(count)) == q.lent[area].Load() {
 		q.resize.Lock()
 		q.retireLocked()
 		q.resize.Unlock()
@@ -128,7 +133,7 @@ func (q *queuePair) release(area, count int) {
 }
 
 func (q *queuePair) retireLocked() {
-	if q.previous != 0 && q.left && q.loans[q.previous.area()].Load() == 0 {
+	if q.previous != 0 && q.left && !q.lending(q.previous.area()) {
 		q.free(q.previous)
 		q.previous = 0
 	}
@@ -148,7 +153,7 @@ func (q *queuePair) addUsage(u *verbs.Usage) {
 		if area == 0 || area == q.current.area() || area == q.previous.area() {
 			u.Buffers++
 		}
-		if q.loans[area].Load() > 0 {
+		if q.lending(area) {
 			u.Lent++
 		}
 	}
@@ -161,10 +166,6 @@ func (q *queuePair) Fail() error {
 }
 
 func (q *queuePair) Destroy() error {
-	q.queues.polling.Lock()
-	q.ended = true
-	q.queues.polling.Unlock()
-	q.queues.forget(q.slot)
 	for i := range q.header.windows {
 		q.header.windows[i].key.Store(0)
 	}
@@ -177,7 +178,10 @@ func (q *queuePair) Destroy() error {
 	q.resize.Unlock()
 	q.queues.device.budget.Give(floorEnd)
 
-	errs := []error{q.inbox.Close()}
+	q.inbox.CloseFD()
+	q.queues.forget(q)
+
+	var errs []error
 	if q.listener != nil {
 		errs = append(errs, q.listener.Close())
 	}

@@ -33,16 +33,14 @@ type queues struct {
 	rung    []*queuePair // heard through the bell and not yet emptied
 	sleep   uint64
 
-	// polling is held through Poll, so that Destroy does not unmap an inbox under it.
-	polling sync.Mutex
-
 	slots     [maxQPs / slotPage]atomic.Pointer[[slotPage]atomic.Pointer[queuePair]]
 	slotsUsed atomic.Uint32 // no slot is at or above it
-	hasLocal  atomic.Bool   // local is not empty
+	hasLocal  atomic.Bool   // local or graveyard is not empty
 
 	mu        sync.Mutex // guards what follows
 	freeSlots []uint32
 	local     []verbs.Completion // of signalled requests
+	graveyard []*queuePair       // destroyed while Poll might still read their inboxes
 }
 
 const slotPage = 256
@@ -69,7 +67,6 @@ func (d *Device) NewQueues() (verbs.Queues, error) {
 }
 
 func (s *queues) Poll(out []verbs.Completion) (int, error) {
-	s.polling.Lock()
 	n := 0
 	if s.hasLocal.Load() {
 		n = s.pollLocal(out)
@@ -85,7 +82,6 @@ func (s *queues) Poll(out []verbs.Completion) (int, error) {
 	if len(s.rung) > 0 {
 		n += s.pollRung(out[n:])
 	}
-	s.polling.Unlock()
 	return n, nil
 }
 
@@ -156,6 +152,7 @@ func (s *queues) hearBell() {
 func (s *queues) pollLocal(out []verbs.Completion) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.buryLocked()
 	n := copy(out, s.local)
 	s.local = s.local[:copy(s.local, s.local[n:])]
 	s.hasLocal.Store(len(s.local) > 0)
@@ -244,14 +241,37 @@ func (s *queues) admit(q *queuePair) error {
 	return nil
 }
 
-func (s *queues) forget(slot uint32) {
+// forget unmaps a destroyed QP's inbox: now if the poller has finished with it, as it has after a
+// drain, or else in the next Poll.
+func (s *queues) forget(q *queuePair) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.slots[slot/slotPage].Load()[slot%slotPage].Store(nil)
-	s.freeSlots = append(s.freeSlots, slot)
+	s.slots[q.slot/slotPage].Load()[q.slot%slotPage].Store(nil)
+	if q.drained.Load() {
+		s.unmapLocked(q)
+	} else {
+		s.graveyard = append(s.graveyard, q)
+		s.hasLocal.Store(true)
+	}
+}
+
+func (s *queues) buryLocked() {
+	for _, q := range s.graveyard {
+		q.ended = true
+		s.unmapLocked(q)
+	}
+	s.graveyard = nil
+}
+
+func (s *queues) unmapLocked(q *queuePair) {
+	_ = verbs.Unmap(q.inbox.Mem) // unmapping our own whole mapping cannot fail
+	s.freeSlots = append(s.freeSlots, q.slot)
 }
 
 func (s *queues) Close() error {
+	s.mu.Lock()
+	s.buryLocked()
+	s.mu.Unlock()
 	s.device.budget.Give(bellSize)
 	return errors.Join(s.notifier.Close(), s.bellMem.Close())
 }

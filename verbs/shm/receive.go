@@ -13,7 +13,7 @@ type receiver struct {
 	controlsIn uint
 	emptyPolls int
 	listed     listing
-	ended      bool // destroyed, or the peer wrote nonsense: the inbox is not read again
+	ended      bool // failed and emptied, or the peer wrote nonsense: the inbox is not read again
 }
 
 // listing says which of the shard's lists a QP is on.
@@ -37,7 +37,7 @@ func (q *queuePair) setWatched(watched bool) {
 
 // receive turns records into completions until the inbox is empty or out is full.
 func (q *queuePair) receive(out []verbs.Completion) int {
-	n := 0
+	n, failed := 0, q.failed.Load()
 	for n < len(out) && !q.ended {
 		n += q.receiveData(out[n:])
 		slot := q.header.control[q.controlsIn%controlRing][:]
@@ -63,8 +63,15 @@ func (q *queuePair) receive(out []verbs.Completion) int {
 		}
 		n++
 	}
+	if failed && n < len(out) {
+		q.ended = true
+		q.drained.Store(true)
+	}
 	return n
 }
+
+// fetchAhead is how much of a lone record starts on its way to this core while it is being routed.
+const fetchAhead = 512
 
 // receiveData takes the run of records that waits in the ring.
 func (q *queuePair) receiveData(out []verbs.Completion) int {
@@ -80,6 +87,9 @@ func (q *queuePair) receiveData(out []verbs.Completion) int {
 			q.ended = true
 			break
 		}
+		if n == 0 {
+			fetch(&rest[0], min(cost(length), fetchAhead))
+		}
 		c := &out[n]
 		c.Data, c.Loan = rest[recordHeader:][:length:length], makeLoan(q.slot, q.in.id.area())
 		c.QP, c.Status, c.Receive = q.Number(), verbs.StatusOK, true
@@ -87,7 +97,7 @@ func (q *queuePair) receiveData(out []verbs.Completion) int {
 		q.expect++
 	}
 	if n > 0 {
-		q.loans[q.in.id.area()].Add(int32(n))
+		q.lent[q.in.id.area()].Add(uint32(n))
 	}
 	return n
 }

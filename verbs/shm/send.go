@@ -16,6 +16,8 @@ type sender struct {
 	out         ring
 	stamp       uint64 // of the next record
 	controlsOut uint
+	burst       int // sends since this end last received data
+	heardAtSend uint32
 	wokenFor    uint64 // the peer's last sleep that this end interrupted
 
 	// The first record of a batch is stamped last, which publishes them all with one barrier.
@@ -81,16 +83,33 @@ func (q *queuePair) send(w *verbs.Work) error {
 	}
 	at := recordHeader
 	for _, part := range w.Inline {
-		at += copy(into[at:], part)
+		at += copyToPeer(into[at:], part)
 	}
 	if len(w.Data) > 0 {
-		copy(into[at:], w.Data)
+		copyToPeer(into[at:], w.Data)
 	}
 	if !w.Control {
 		q.out.advance(length)
+		q.claimAhead(cost(length))
 	}
 	q.seal(recordAt(into), length, 0)
 	return nil
+}
+
+const (
+	claimDistance = 2 << 10
+	burstFrom     = 4
+)
+
+// claimAhead takes the lines of later records now, during a run of small ones, so that publishing
+// them does not wait for the peer's cache. In a ping-pong it would only take lines from the reader.
+func (q *queuePair) claimAhead(size int) {
+	if heard := q.dataIn(); heard != q.heardAtSend {
+		q.heardAtSend, q.burst = heard, 0
+	}
+	if q.burst++; q.burst >= burstFrom && size <= claimDistance/2 {
+		claim(&q.out.mem[(q.out.at+claimDistance)&(q.out.id.size()-1)], size)
+	}
 }
 
 func (q *queuePair) nextControl() []byte {

@@ -78,7 +78,7 @@ func (h *handler) Received(batch []verbs.Completion) {
 	}
 	s.hungry = s.hungry || said&flagStarved != 0
 	if len(s.fresh) > 0 {
-		s.wakeOneLocked()
+		s.deliverLocked()
 	}
 	complete := s.completeLocked()
 	if complete {
@@ -131,7 +131,20 @@ func (s *Stream) endLocked() error {
 	return s.readErr
 }
 
-// wakeOneLocked prefers a goroutine that is already reading, which is often the poller itself.
+// deliverLocked is wakeOneLocked for the poller, which is often the waiting goroutine itself.
+func (s *Stream) deliverLocked() {
+	switch {
+	case s.readerWaits && s.readable.SetIfPolling():
+		s.readerWaits = false
+		s.swapLocked() // this goroutine holds readMu
+	case !s.readerWaits && s.watcherWaits && s.watchable.SetIfPolling():
+		s.watcherWaits = false
+	default:
+		s.wakeOneLocked()
+	}
+}
+
+// wakeOneLocked prefers a goroutine that is already reading.
 func (s *Stream) wakeOneLocked() {
 	if s.readerWaits {
 		s.readerWaits = false

@@ -5,18 +5,22 @@ import (
 	"io"
 	"net"
 	"sync"
+	"time"
 
+	"github.com/rdmamsgr/rdmamsgr/dispatcher"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
 // reader is the state of whoever is reading.
 type reader struct {
-	readMu   sync.Mutex // held through a read, waits included; guards what follows
-	queue    []segment  // taken from the inbox
-	next     int        // the first of queue that is not consumed
-	consumed []verbs.Loan
-	freed    int   // the cost of the segments consumed since the last release
-	copied   int64 // bytes, since the last release
+	readMu    sync.Mutex // held through a read, waits included; guards what follows
+	queue     []segment  // taken from the inbox
+	next      int        // the first of queue that is not consumed
+	lastBatch int        // the length of the last queue that was not empty
+	mayGrow   bool
+	consumed  []verbs.Loan
+	freed     int   // the cost of the segments consumed since the last release
+	copied    int64 // bytes, since the last release
 	puller
 }
 
@@ -53,7 +57,7 @@ func (s *Stream) atAnnouncement() bool { return s.queue[s.next].kind == kindBuff
 
 // await returns nil once there is a segment to read.
 func (s *Stream) await() error {
-	for s.next == len(s.queue) {
+	for {
 		if err := s.refillOrListen(true); err != errEmpty {
 			return err
 		}
@@ -61,38 +65,54 @@ func (s *Stream) await() error {
 			s.stopListening()
 			return err
 		}
+		s.letWriterRunAhead()
 		if !s.readable.Poll() {
 			s.releaseConsumed()
 			s.readable.Park()
 		}
 	}
-	return nil
+}
+
+const (
+	burstFrom  = 4
+	burstPause = 2 * time.Microsecond
+)
+
+// letWriterRunAhead keeps away from shared memory for a moment if messages are coming in bursts.
+// A reader on the writer's heels takes each cache line from it, and slows it to a fifth.
+func (s *Stream) letWriterRunAhead() {
+	if s.lastBatch >= burstFrom && s.lastBatch < dispatcher.PollBatch && s.caps.Immediate {
+		s.link.Shard.Pause(burstPause)
+	}
+	s.lastBatch = 0
 }
 
 func (s *Stream) refill() error { return s.refillOrListen(false) }
 
 // refillOrListen swaps the spent queue for the inbox. It returns errEmpty, or why the stream ended,
 // if that is empty too.
-func (s *Stream) refillOrListen(listen bool) error {
-	if s.next < len(s.queue) {
-		return nil
-	}
-	s.inMu.Lock()
-	s.queue, s.fresh, s.next = s.fresh, s.queue[:0], 0
-	hungry := s.hungry
-	s.hungry = false
-	var err error
-	if len(s.queue) == 0 {
-		if err = s.endLocked(); err == nil {
+func (s *Stream) refillOrListen(listen bool) (err error) {
+	if s.next == len(s.queue) {
+		s.inMu.Lock()
+		if len(s.fresh) > 0 {
+			s.swapLocked()
+		} else if err = s.endLocked(); err == nil {
 			err = errEmpty
 		}
+		s.readerWaits = listen && err == errEmpty
+		s.inMu.Unlock()
 	}
-	s.readerWaits = listen && err == errEmpty
-	s.inMu.Unlock()
-	if hungry { // and this reader keeps up, or it would not be here
+	if s.mayGrow {
+		s.mayGrow = false
 		s.grow()
 	}
 	return err
+}
+
+// swapLocked needs readMu too, and a spent queue: the reader keeps up, so its peer may have more room.
+func (s *Stream) swapLocked() {
+	s.queue, s.fresh, s.next = s.fresh, s.queue[:0], 0
+	s.lastBatch, s.mayGrow, s.hungry = len(s.queue), s.hungry, false
 }
 
 func (s *Stream) stopListening() {
@@ -182,6 +202,7 @@ func (s *Stream) readNow(p []byte, poll bool) (n int, err error) {
 		err = s.refillOrListen(poll)
 	}
 	for err == errEmpty && poll {
+		s.letWriterRunAhead()
 		poll = s.readable.Poll() && s.readBlocked() == nil
 		err = s.refillOrListen(poll)
 	}
@@ -208,6 +229,9 @@ func (s *Stream) WaitRead(spin bool) error {
 	waits := err == nil && s.next == len(s.queue) && len(s.fresh) == 0 && s.endLocked() == nil
 	s.watcherWaits = waits
 	s.inMu.Unlock()
+	if waits && spin {
+		s.letWriterRunAhead()
+	}
 	s.readMu.Unlock()
 	if waits && (!spin || !s.watchable.Poll()) {
 		s.releaseIfIdle()
