@@ -32,7 +32,7 @@ linters:
           files: ["**/config/*.go", "**/perf/*.go", "**/verbs/**", "**/qp/*.go", "**/dispatcher/*.go"]
           deny: [{pkg: github.com/rdmamsgr/rdmamsgr/rdma, desc: is a higher layer}]
         below-msgr:
-          files: ["**/config/*.go", "**/perf/*.go", "**/verbs/**", "**/qp/*.go", "**/dispatcher/*.go", "**/rdma/*.go"]
+          files: ["**/config/*.go", "**/perf/*.go", "**/verbs/**", "**/qp/*.go", "**/dispatcher/*.go", "**/rdma/*.go", "**/rdma/internal/**"]
           deny: [{pkg: github.com/rdmamsgr/rdmamsgr/msgr, desc: is a higher layer}]
         above-rdma:
           files: ["**/msgr/**", "**/cmd/**", "**/examples/**"]
