@@ -203,7 +203,7 @@ func (h *handshake) onIdent(payload []byte) error {
 	case s.ended != nil || h.stale(s, theirs.GlobalSeq):
 		return errSuperseded
 	case s.serverCookie == 0 && s.proposed && h.winsRace(s, ownName):
-		s.needLink()
+		s.dialNow()
 		h.send(wire.TagWait, nil)
 		return errWait
 	}
@@ -251,6 +251,7 @@ func (h *handshake) onReconnect(payload []byte) error {
 	case theirs.ConnectSeq < s.connectSeq:
 		h.sendWord(wire.TagRetry, s.connectSeq)
 	case theirs.ConnectSeq == s.connectSeq && (s.dialling || s.link != nil) && h.winsRace(s, ownName):
+		s.dialNow()
 		h.send(wire.TagWait, nil)
 		return errWait
 	default:

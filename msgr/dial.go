@@ -51,10 +51,13 @@ func (s *session) dialUntilLinked() {
 		ctx, cancel := context.WithCancel(s.m.ctx)
 		attempt := s.supersede()
 		s.abandon = cancel
-		s.mu.Unlock()
-		err := s.dial(ctx, attempt, pause/2+rand.N(pause/2+1))
+		err := s.pause(ctx, pause/2+rand.N(pause/2+1))
+		if err == nil {
+			s.mu.Unlock()
+			err = s.dial(ctx, attempt)
+			s.mu.Lock()
+		}
 		cancel()
-		s.mu.Lock()
 		if s.m.ctx.Err() != nil {
 			s.endLocked(ErrClosed)
 		} else if err != nil && s.attempt == attempt && !errors.Is(err, errWait) {
@@ -64,14 +67,31 @@ func (s *session) dialUntilLinked() {
 	s.dialling = false
 }
 
-func (s *session) dial(ctx context.Context, attempt uint64, pause time.Duration) error {
-	timer := time.NewTimer(pause)
-	defer timer.Stop()
+// pause releases s.mu while it waits.
+func (s *session) pause(ctx context.Context, d time.Duration) error {
+	s.pausing = true
+	s.mu.Unlock()
+	timer := time.NewTimer(d)
 	select {
 	case <-timer.C:
 	case <-ctx.Done():
-		return ctx.Err()
+		timer.Stop()
 	}
+	s.mu.Lock()
+	s.pausing = false
+	return ctx.Err()
+}
+
+// dialNow is for a peer that has been told to wait for our dial.
+func (s *session) dialNow() {
+	if s.pausing && s.accepting == 0 {
+		s.backoff = 0
+		s.supersede()
+	}
+	s.needLink()
+}
+
+func (s *session) dial(ctx context.Context, attempt uint64) error {
 	st, err := s.openStream(ctx)
 	if err != nil {
 		return err

@@ -76,6 +76,7 @@ type negotiation struct {
 	abandon   context.CancelFunc // stops that handshake
 	accepting int                // handshakes of the peer that have claimed the session
 	dialling  bool               // a goroutine is dialling, or pausing between dials
+	pausing   bool
 	backoff   time.Duration
 	failures  int   // dials that failed
 	failing   bool  // the last one did
@@ -250,9 +251,10 @@ func (s *session) finish(why error, stage uint64) {
 	s.broadcast()
 
 	s.m.perf.Add(perf.SessionResets, 1)
-	level := zerolog.DebugLevel
-	if dropped > 0 || !errors.Is(why, ErrClosed) && !errors.Is(why, ErrPeerClosed) && !errors.Is(why, ErrMarkedDown) {
-		level = zerolog.WarnLevel
+	level := zerolog.WarnLevel
+	intended := errors.Is(why, ErrClosed) || errors.Is(why, ErrPeerClosed) || errors.Is(why, ErrMarkedDown)
+	if dropped == 0 && (intended || s.policy.Lossy && !errors.Is(why, wire.ErrMalformed) && !errors.Is(why, ErrTimeout)) {
+		level = zerolog.DebugLevel
 	}
 	s.raise(level, "session ended", Event{Kind: Reset, Dropped: dropped, Err: why})
 	s.m.tasks.start(func() { s.m.forget(s) })

@@ -1,0 +1,306 @@
+package msgr_test
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/msgr"
+	"github.com/rdmamsgr/rdmamsgr/perf"
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
+)
+
+// Calls go both ways on one session, so a caller that reads for itself meets requests too.
+func TestManyCallersBothWays(t *testing.T) {
+	each(t, func(w *world) {
+		a, b := w.server(), w.server()
+		peers := []*msgr.Peer{a.Peer(b.addr), b.Peer(a.addr)}
+		for _, callers := range []int{2, 32} {
+			w.together(callers, func(caller int) error {
+				for i := range rig.Scaled(4000, 400) / callers {
+					msg := msgr.Message{Type: opEcho + msgr.Type(i%2), Data: fmt.Appendf(nil, "%d %0*d", caller, i%5*2000, i)}
+					reply, err := peers[caller%2].Call(w.ctx, msg)
+					if err := errors.Join(err, sameContents(reply, msg)); err != nil {
+						return err
+					}
+				}
+				return nil
+			})
+		}
+		a.expect(perf.Sessions, 1)
+		a.expect(perf.CallsPending, 0)
+	})
+}
+
+func TestAsynchronousCalls(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		blocked := w.gate()
+		server.Handle(opTest, blocked.handler)
+		ctx, cancel := context.WithCancel(w.ctx)
+		stuck := p.Start(ctx, msgr.Message{Type: opTest})
+		var calls []*msgr.Call
+		for i := range uint32(200) {
+			calls = append(calls, p.Start(w.ctx, msgr.Message{Type: opEcho, Front: binary.BigEndian.AppendUint32(nil, i)}))
+		}
+		for i, c := range calls {
+			reply, err := c.Wait()
+			w.must(err)
+			w.must(equal("the reply", binary.BigEndian.Uint32(reply.Front), uint32(i)))
+		}
+		cancel()
+		receive(w, stuck.Done())
+		_, err := stuck.Wait()
+		w.fails(err, msgr.ErrUnknown, context.Canceled)
+	})
+}
+
+func TestHandlerFailuresReachTheCaller(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		for _, handle := range []func(msgr.Type, msgr.Handler, ...msgr.HandlerOption){server.Handle, server.HandleFast} {
+			for text, h := range map[string]msgr.Handler{
+				"disk\x1b full": func(context.Context, *msgr.Request) error { return errors.New("disk\x1b full") },
+				"panic: oops":   func(context.Context, *msgr.Request) error { panic("oops") },
+			} {
+				handle(opTest, h)
+				w.must(p.Send(w.ctx, msgr.Message{Type: opTest}))
+				_, err := p.Call(w.ctx, msgr.Message{Type: opTest})
+				w.fails(err, msgr.ErrRemote)
+				if remote, ok := errors.AsType[*msgr.RemoteError](err); !ok || remote.Text != text || strings.Contains(err.Error(), "\x1b") {
+					w.Fatalf("the error is %q, want %q", err, text)
+				}
+			}
+			second := make(chan error, 1)
+			handle(opTest, func(_ context.Context, r *msgr.Request) error {
+				second <- errors.Join(r.Reply(msgr.Message{Data: []byte("first")}), r.Reply(msgr.Message{}))
+				return nil
+			})
+			reply, err := p.Call(w.ctx, msgr.Message{Type: opTest})
+			w.must(errors.Join(err, equal("the reply", string(reply.Data), "first")))
+			w.fails(receive(w, second), msgr.ErrNotDelivered)
+		}
+		server.Handle(opTest, nil)
+		_, err := p.Call(w.ctx, msgr.Message{Type: opTest})
+		w.fails(err, msgr.ErrNotDelivered, msgr.ErrNoHandler)
+		client.expect(perf.ConnectionsCreated, 1)
+	})
+}
+
+func TestDeadlineAndCancellationReachTheHandler(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		deadlines, ended := make(chan time.Time, 1), make(chan error, 1)
+		server.Handle(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			deadline, _ := ctx.Deadline()
+			deadlines <- deadline
+			child, cancel := context.WithCancel(ctx)
+			defer cancel()
+			<-child.Done()
+			ended <- child.Err()
+			return child.Err()
+		})
+		ctx, cancel := context.WithCancel(w.ctx)
+		call := p.Start(ctx, msgr.Message{Type: opTest})
+		want, _ := ctx.Deadline()
+		checkDeadline := func() {
+			if late := receive(w, deadlines).Sub(want); late < 0 || late > rig.Patience/2 {
+				w.Fatalf("the handler's deadline is %v after the caller's", late)
+			}
+		}
+		checkDeadline()
+		p.Cut(msgr.Main) // a cancellation is as reliable as any message
+		cancel()
+		_, err := call.Wait()
+		w.fails(err, msgr.ErrUnknown, context.Canceled)
+		w.must(equal("the handler's error", receive(w, ended), context.Canceled))
+
+		server.HandleFast(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			deadline, _ := ctx.Deadline()
+			deadlines <- deadline
+			return ctx.Err()
+		})
+		_, err = p.Call(w.ctx, msgr.Message{Type: opTest})
+		w.must(err)
+		checkDeadline()
+
+		server.Handle(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		ctx, cancel = context.WithTimeout(w.ctx, 20*time.Millisecond)
+		defer cancel()
+		if _, err = p.Call(ctx, msgr.Message{Type: opTest}); !errors.Is(err, context.DeadlineExceeded) {
+			w.Fatal(err)
+		}
+		server.expect(perf.DispatchQueueLength, 0)
+		w.roundTrip(p)
+	})
+}
+
+func TestCallCancelledInTheQueueIsNotDelivered(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair(func(c *config.Config) { c.WindowMessages = 1 })
+		blocked := w.gate()
+		var handled atomic.Int64
+		server.Handle(opTest, func(context.Context, *msgr.Request) error {
+			handled.Add(1)
+			blocked.wait()
+			return nil
+		})
+		first := p.Start(w.ctx, msgr.Message{Type: opTest})
+		server.expect(perf.DispatchQueueLength, 1)
+		for _, size := range []int{1, 1 << 20} {
+			ctx, cancel := context.WithCancel(w.ctx)
+			call := p.Start(ctx, msgr.Message{Type: opTest, Data: make([]byte, size)})
+			w.expectSession(p, "throttled", throttled)
+			cancel()
+			_, err := call.Wait()
+			w.fails(err, msgr.ErrNotDelivered, context.Canceled)
+		}
+		blocked.open()
+		_, err := first.Wait()
+		w.must(err)
+		w.roundTrip(p)
+		w.must(equal("calls handled", handled.Load(), 1))
+	})
+}
+
+func TestCallsSurviveCutsAndRunOnce(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		var handled atomic.Int64
+		server.Handle(opTest, func(_ context.Context, r *msgr.Request) error {
+			if handled.Add(1)%10 == 0 {
+				r.Peer().Cut(msgr.Main)
+			}
+			return r.Reply(r.Message)
+		})
+		const callers = 4
+		calls := rig.Scaled(50, 15)
+		w.together(callers, func(caller int) error {
+			for i := range calls {
+				msg := msgr.Message{Type: opTest, Data: rig.Bytes(byte(caller), 1<<(i%19))}
+				reply, err := p.Call(w.ctx, msg)
+				if err := errors.Join(err, sameContents(reply, msg)); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		w.must(equal("calls handled", handled.Load(), int64(callers*calls)))
+		w.must(atLeast("reconnects", server.metric(perf.Reconnects), 1))
+	})
+}
+
+func TestFastHandlerCannotWait(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair(func(c *config.Config) { c.SendQueue = 4 * config.KiB })
+		dead, errs := w.deadAddr(), make(chan error, 2)
+		server.HandleFast(opTest, func(ctx context.Context, r *msgr.Request) error {
+			_, err := r.Peer().Call(ctx, msgr.Message{Type: opEcho})
+			errs <- err
+			for err = nil; err == nil; {
+				err = server.Send(ctx, dead, msgr.Message{Data: make([]byte, 1000)})
+			}
+			errs <- err
+			return nil
+		})
+		w.must(p.Send(w.ctx, msgr.Message{Type: opTest}))
+		w.fails(receive(w, errs), msgr.ErrNotDelivered, msgr.ErrWouldBlock)
+		w.fails(receive(w, errs), msgr.ErrNotDelivered, msgr.ErrWouldBlock)
+	}, once)
+}
+
+func TestShutdownFinishesAcceptedCalls(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		blocked := w.gate()
+		server.Handle(opTest, func(ctx context.Context, r *msgr.Request) error {
+			blocked.wait()
+			return errors.Join(ctx.Err(), r.Reply(r.Message))
+		})
+		msg := msgr.Message{Type: opTest, Data: rig.Bytes(4, 1<<20)}
+		accepted := p.Start(w.ctx, msg)
+		w.note(p, 1, 2, 3)
+		w.must(p.Flush(w.ctx))
+		shutdown := rig.Go(w, func() error { return server.Shutdown(w.ctx) })
+		client.expectEvent(msgr.Draining)
+		_, err := p.Call(w.ctx, msgr.Message{Type: opEcho})
+		w.fails(err, msgr.ErrNotDelivered, msgr.ErrShuttingDown)
+
+		blocked.open()
+		reply, err := accepted.Wait()
+		w.must(errors.Join(err, sameContents(reply, msg)))
+		shutdown()
+		server.expectNotes(1, 2, 3)
+		w.fails(client.expectEvent(msgr.Reset).Err, msgr.ErrPeerClosed)
+
+		w.serverAt(server.addr)
+		w.roundTrip(p)
+	})
+}
+
+// Each call is either handled and answered, or certainly not handled.
+func TestShutdownUnderLoad(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		var handled, replied atomic.Int64
+		counter := func(context.Context, *msgr.Request) error {
+			handled.Add(1)
+			return nil
+		}
+		server.Handle(opTest, counter)
+		server.HandleFast(opTest+1, counter)
+		w.together(9, func(i int) error {
+			if i == 8 {
+				for replied.Load() < 100 && w.ctx.Err() == nil {
+					time.Sleep(time.Millisecond)
+				}
+				return server.Shutdown(w.ctx)
+			}
+			for {
+				if _, err := p.Call(w.ctx, msgr.Message{Type: opTest + msgr.Type(i%2)}); errors.Is(err, msgr.ErrNotDelivered) {
+					return nil
+				} else if err != nil {
+					return err
+				}
+				replied.Add(1)
+			}
+		})
+		w.must(equal("calls handled", handled.Load(), replied.Load()))
+	})
+}
+
+func TestShutdownGivesUpWithItsContext(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		server.Handle(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			<-ctx.Done()
+			return nil
+		})
+		call := p.Start(w.ctx, msgr.Message{Type: opTest})
+		server.expect(perf.DispatchQueueLength, 1)
+		ctx, cancel := context.WithTimeout(w.ctx, 20*time.Millisecond)
+		defer cancel()
+		w.fails(server.Shutdown(ctx), context.DeadlineExceeded)
+		_, err := call.Wait()
+		w.fails(err, msgr.ErrUnknown, msgr.ErrPeerClosed)
+	}, plain)
+}
+
+func TestCloseDeliversWhatWasSent(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		w.note(p, 1, 2, 3)
+		w.must(client.Close())
+		server.expectNotes(1, 2, 3)
+		server.expect(perf.Sessions, 0)
+	}, func(rig.Net) bool { return !rig.InLab }) // a dial there can take longer than Close waits
+}

@@ -1,0 +1,29 @@
+//go:build !lab
+
+package msgr_test
+
+import (
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/rdma"
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+	"github.com/rdmamsgr/rdmamsgr/verbs/verbstest"
+)
+
+func TestFailoverToTCPAndBack(t *testing.T) {
+	rig.NoLeaks(t)
+	sound, broken := verbstest.New(t, verbstest.Options{}), verbstest.New(t, verbstest.Options{PathLimit: -1})
+	var fabric atomic.Pointer[verbstest.Fabric]
+	fabric.Store(sound)
+	n := rig.Net{Listen: "127.0.0.1:0", Options: func(testing.TB) []rdma.Option {
+		return []rdma.Option{rdma.WrapDevices(func(d verbs.Device) verbs.Device { return fabric.Load().Wrap(d) })}
+	}}
+	newWorld(t, n).failOverAndBack(config.SHM,
+		func() { fabric.Swap(broken).RemoveDevices() },
+		func() { fabric.Swap(sound).RemoveDevices() },
+		func(c *config.Config) { c.KeepaliveTimeout = 2 * time.Second })
+}
