@@ -71,16 +71,16 @@ func (q *QP) batchHolds() bool {
 
 // Send posts one inline message by itself, which lets a NIC take it with the doorbell.
 // The caller holds the post lock and has checked Err and Slots.
-func (q *QP) Send(parts [][]byte, control bool) error {
+func (q *QP) Send(parts [][]byte) error {
 	if !q.immediate {
-		q.Queue(verbs.Work{Op: verbs.OpSend, Control: control, Inline: parts}, nil)
+		q.Queue(verbs.Work{Op: verbs.OpSend, Inline: parts}, nil)
 		return q.Ring()
 	}
 	// Nothing is ever inflight, so there is nothing to number or to hold.
 	work := q.batch[:1]
-	work[0].Inline, work[0].Control = parts, control
+	work[0].Inline = parts
 	_, err := q.device.Post(work)
-	work[0].Inline, work[0].Control = nil, false
+	work[0].Inline = nil
 	q.counts.doorbells++
 	q.counts.requests++
 	q.counts.inline++

@@ -2,17 +2,14 @@ package shm
 
 import "golang.org/x/sys/cpu"
 
-// stringCopyFrom is the size from which REP MOVSB beats vector stores into a ring.
-const stringCopyFrom = 1 << 10
-
 // copyToPeer is copy, into lines that another core has cached. Vector stores fetch each line before
 // they overwrite it, and REP MOVSB does not, which is four times faster between distant cores.
-func copyToPeer(dst, src []byte) int {
-	if n := min(len(dst), len(src)); n >= stringCopyFrom && cpu.X86.HasERMS {
+func copyToPeer(dst, src []byte) {
+	if n := min(len(dst), len(src)); n > 0 && cpu.X86.HasERMS {
 		stringCopy(&dst[0], &src[0], n)
-		return n
+	} else {
+		copy(dst, src)
 	}
-	return copy(dst, src)
 }
 
 //go:noescape

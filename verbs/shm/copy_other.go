@@ -2,7 +2,7 @@
 
 package shm
 
-func copyToPeer(dst, src []byte) int { return copy(dst, src) }
+func copyToPeer(dst, src []byte) { copy(dst, src) }
 
 func claim(*byte, int) {}
 func fetch(*byte, int) {}

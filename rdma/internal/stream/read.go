@@ -74,15 +74,17 @@ func (s *Stream) await() error {
 }
 
 const (
-	burstFrom  = 4
-	burstPause = 2 * time.Microsecond
+	burstFrom = 4
+	// The pause is in proportion to the last burst, so it grows only while that gathers more.
+	pausePerMessage = 200 * time.Nanosecond
+	maxPause        = 4 * time.Microsecond
 )
 
 // letWriterRunAhead keeps away from shared memory for a moment if messages are coming in bursts.
 // A reader on the writer's heels takes each cache line from it, and slows it to a fifth.
 func (s *Stream) letWriterRunAhead() {
 	if s.lastBatch >= burstFrom && s.lastBatch < dispatcher.PollBatch && s.caps.Immediate {
-		s.link.Shard.Pause(burstPause)
+		s.link.Shard.Pause(min(time.Duration(s.lastBatch)*pausePerMessage, maxPause))
 	}
 	s.lastBatch = 0
 }

@@ -39,7 +39,8 @@ type writer struct {
 	owesAnswer           bool
 
 	head  [headerSize]byte
-	parts [][]byte // head, and the pieces of an inline message
+	pair  [2][]byte // head, and a whole write
+	parts [][]byte  // head, and the pieces of an inline message
 
 	messagesOut, copiedOut                    int64
 	creditStalls, memoryStalls, partialWrites int64
@@ -53,15 +54,34 @@ const (
 )
 
 // Write is that of net.Conn.
-func (s *Stream) Write(p []byte) (int, error) { g := socket.Whole(p); return s.write(&g, true) }
+func (s *Stream) Write(p []byte) (int, error) { return s.writeSlice(p, true) }
 
 // TryWrite writes what fits now.
-func (s *Stream) TryWrite(p []byte) (int, error) { g := socket.Whole(p); return s.write(&g, false) }
+func (s *Stream) TryWrite(p []byte) (int, error) { return s.writeSlice(p, false) }
+
+// writeSlice takes the shortest way for a lone inline message.
+func (s *Stream) writeSlice(p []byte, wait bool) (int, error) {
+	s.link.Lock()
+	if len(p) == 0 || headerSize+len(p) > s.link.MaxInline() || len(p) > s.maxPayloadLocked() ||
+		s.writing || s.held != nil || s.link.Busy() || s.link.Slots() == 0 || s.writeBlockedLocked() != nil {
+		g := socket.Whole(p)
+		return s.writeAndUnlock(&g, wait)
+	}
+	s.pair[1] = p
+	err := s.sendInlineLocked(s.pair[:], len(p), false)
+	s.pair[1] = nil
+	s.link.Unlock()
+	if err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
 
 // Writev writes parts as one.
 func (s *Stream) Writev(parts [][]byte) (int, error) {
 	g := socket.Gather(parts)
-	return s.write(&g, true)
+	s.link.Lock()
+	return s.writeAndUnlock(&g, true)
 }
 
 func (s *Stream) creditLocked() int { return int(s.creditLimit - s.creditUsed) }
@@ -86,9 +106,8 @@ func (s *Stream) writeBlockedLocked() error {
 	return s.writeErrLocked()
 }
 
-func (s *Stream) write(g *socket.Unsent, wait bool) (int, error) {
+func (s *Stream) writeAndUnlock(g *socket.Unsent, wait bool) (int, error) {
 	total := g.Left
-	s.link.Lock()
 	err := s.writeBlockedLocked()
 	wasHolding := s.held != nil
 	// Most writes are one message and take only this lock.
@@ -217,7 +236,10 @@ func (s *Stream) advanceLocked(g *socket.Unsent) (moved bool, err error) {
 			break
 		}
 		if size+headerSize <= s.link.MaxInline() && (before == g.Left || s.caps.Immediate) {
-			return true, s.sendInlineLocked(g, size)
+			s.parts = g.Take(append(s.parts[:0], nil), size)
+			err = s.sendInlineLocked(s.parts, size, g.Left > 0)
+			clear(s.parts) // the caller's memory
+			return true, err
 		}
 		if !s.queueCopyLocked(g, size) {
 			break
@@ -226,14 +248,12 @@ func (s *Stream) advanceLocked(g *socket.Unsent) (moved bool, err error) {
 	return g.Left < before, s.ringLocked()
 }
 
-func (s *Stream) sendInlineLocked(g *socket.Unsent, size int) error {
-	s.chargeLocked(size, g.Left > size)
-	parts := g.Take(append(s.parts[:0], s.headerLocked(s.head[:], kindData, 0)), size)
+// sendInlineLocked sends size bytes. The first of parts is for the header.
+func (s *Stream) sendInlineLocked(parts [][]byte, size int, more bool) error {
+	s.chargeLocked(size, more)
+	parts[0] = s.headerLocked(s.head[:], kindData, 0)
 	s.copiedOut += int64(size)
-	err := s.link.Send(parts, false)
-	clear(parts) // the caller's memory
-	s.parts = parts
-	return s.checked(err)
+	return s.checked(s.link.Send(parts))
 }
 
 // queueCopyLocked queues the next size bytes of g, unless it finds no chunk for them.
