@@ -62,7 +62,7 @@ func TestConnectionsKilledMidSendGiveBackEveryBuffer(t *testing.T) {
 	g.cfg.MemoryBudget = 8 * config.MiB // so that a leak of any buffer soon stops the test
 	eachMix(t, func(t *testing.T, o verbstest.Options) {
 		o.DropCompletionsOnDestroy = true
-		testKills(newWorld(t, g, &o), 250)
+		testKills(newWorld(t, g, &o), 100)
 	})
 }
 

@@ -195,3 +195,11 @@ func TestLabStreamsUnderFaultsEndInErrorsAndNeverInWrongBytes(t *testing.T) {
 func TestLabMessagesUnderFaultsArriveOnceAndInOrder(t *testing.T) {
 	eachSchedule(t, 6, func(t *testing.T, seed uint64) { testMessageSchedule(t, []ground{rxe(), rxe(), siw()}[seed%3], seed) })
 }
+
+func TestLabAKilledPeerIsAnErrorAndNeverEOF(t *testing.T) {
+	for _, g := range []ground{rxe(), siw()} {
+		t.Run(g.name, func(t *testing.T) { testKilledPeer(t, g) })
+	}
+}
+
+func TestLabAFrozenPeerIsGivenUpAndTakenBack(t *testing.T) { testFrozenPeer(t, rxe()) }
