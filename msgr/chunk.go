@@ -3,6 +3,8 @@ package msgr
 import (
 	"math/bits"
 	"sync"
+
+	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
 )
 
 // chunk is heap memory that is used again, so that a message costs neither an allocation nor the
@@ -14,6 +16,8 @@ type chunk struct {
 	used int
 	refs int     // runs that point into mem
 	body *Buffer // the data of the chunk's only frame, if that is not in mem
+
+	preamble wire.PreambleCache // of that only frame
 }
 
 // cost is what c counts against the send queue.

@@ -58,13 +58,9 @@ func TestLabDeviceRemovalFailsOverAndBack(t *testing.T) {
 	}, once)
 }
 
-// The server is at the second device, so that packets cross the cable.
 func TestLabCallsSurviveACablePull(t *testing.T) {
 	each(t, func(w *world) {
-		defaults := func(device string) tune {
-			return func(c *config.Config) { c.Device, c.KeepaliveTimeout, c.HandshakeTimeout = device, 0, 0 }
-		}
-		server, client := w.serverAt("192.0.2.2:0", defaults("rxe1")), w.client(defaults("rxe0"))
+		server, client, p := w.pair(func(c *config.Config) { c.KeepaliveTimeout, c.HandshakeTimeout = 0, 0 })
 		var handled, replied atomic.Int64
 		server.HandleFast(opTest, func(_ context.Context, r *msgr.Request) error {
 			handled.Add(1)
@@ -74,7 +70,7 @@ func TestLabCallsSurviveACablePull(t *testing.T) {
 		defer stop()
 		done := rig.Go(w, func() error {
 			for msg := (msgr.Message{Type: opTest, Data: rig.Bytes(16, 20<<10)}); calling.Err() == nil; replied.Add(1) {
-				reply, err := client.Call(w.ctx, server.addr, msg)
+				reply, err := p.Call(w.ctx, msg)
 				if err := errors.Join(err, sameContents(reply, msg)); err != nil {
 					return err
 				}

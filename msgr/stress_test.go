@@ -13,11 +13,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rdmamsgr/rdmamsgr/config"
 	"github.com/rdmamsgr/rdmamsgr/msgr"
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/test/rig"
-	"github.com/rdmamsgr/rdmamsgr/verbs/verbstest"
 )
 
 var (
@@ -75,20 +73,6 @@ func TestStressUnderEachPolicy(t *testing.T) {
 			each(t, func(w *world) {
 				(&stress{nodes: 2, messages: rig.Scaled(1500, 300), cuts: rig.Scaled(15, 4), policies: s.policies, markDowns: s.markDowns}).run(w)
 			}, plain)
-		})
-	}
-}
-
-func TestStressOnFaultyNICs(t *testing.T) {
-	if rig.InLab {
-		t.Skip("the faults are simulated over shm")
-	}
-	for seed := *stressSeed; seed < *stressSeed+3; seed++ {
-		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
-			rig.NoLeaks(t)
-			n := rig.Simulated("faulty", verbstest.FaultyMix(seed))
-			n.Config.Transport = config.Auto
-			(&stress{nodes: 3, messages: 1500, cuts: 5}).run(newWorld(t, n))
 		})
 	}
 }

@@ -3,6 +3,7 @@
 package msgr_test
 
 import (
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -26,4 +27,15 @@ func TestFailoverToTCPAndBack(t *testing.T) {
 		func() { fabric.Swap(broken).RemoveDevices() },
 		func() { fabric.Swap(sound).RemoveDevices() },
 		func(c *config.Config) { c.KeepaliveTimeout = 2 * time.Second })
+}
+
+func TestStressOnFaultyNICs(t *testing.T) {
+	for seed := *stressSeed; seed < *stressSeed+3; seed++ {
+		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
+			rig.NoLeaks(t)
+			n := rig.Simulated("faulty", verbstest.FaultyMix(seed))
+			n.Config.Transport = config.Auto
+			(&stress{nodes: 3, messages: 1500, cuts: 5}).run(newWorld(t, n))
+		})
+	}
 }
