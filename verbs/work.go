@@ -17,7 +17,7 @@ const (
 type Work struct {
 	ID        uint64 // comes back in the completion
 	Op        Op
-	Signalled bool // complete on success too; any request completes on an error
+	Signalled bool // complete on success too; any request completes on an error, and any may anyway
 	Control   bool // a send that takes one of the receiver's ControlSlots instead of room
 
 	Inline [][]byte // gathered into one message during Post, from any memory

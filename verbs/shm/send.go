@@ -25,9 +25,6 @@ type sender struct {
 	firstStamp uint64
 }
 
-// stringCopyFrom is the size from which copyToPeer pays.
-const stringCopyFrom = 1 << 10
-
 var errBadRing = errors.New("shm: the peer asked for a ring that does not exist")
 
 func (q *queuePair) Post(work []verbs.Work) (posted int, err error) {
@@ -86,18 +83,15 @@ func (q *queuePair) send(w *verbs.Work) error {
 	}
 	at := recordHeader
 	for _, part := range w.Inline {
-		switch {
-		case len(part) == 8: // a header, which needs no call
+		if len(part) == 8 { // a header, which needs no call
 			*(*[8]byte)(into[at:]) = [8]byte(part)
-		case len(part) < stringCopyFrom:
-			copy(into[at:], part)
-		default:
-			copyToPeer(into[at:], part)
+		} else {
+			verbs.Copy(into[at:], part)
 		}
 		at += len(part)
 	}
 	if len(w.Data) > 0 {
-		copyToPeer(into[at:], w.Data)
+		verbs.Copy(into[at:], w.Data)
 	}
 	if !w.Control {
 		q.out.advance(length)

@@ -130,7 +130,7 @@ func (s *Stream) copyOut(p []byte) (n int) {
 		if seg.kind != kindData {
 			break
 		}
-		copied := copy(p[n:], seg.data)
+		copied := verbs.Copy(p[n:], seg.data)
 		n += copied
 		s.copied += int64(copied)
 		if copied < len(seg.data) {

@@ -1,13 +1,5 @@
 #include "textflag.h"
 
-// func stringCopy(dst, src *byte, n int)
-TEXT ·stringCopy(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DI
-	MOVQ src+8(FP), SI
-	MOVQ n+16(FP), CX
-	REP; MOVSB
-	RET
-
 // func claim(p *byte, n int)
 TEXT ·claim(SB), NOSPLIT, $0-16
 	MOVQ p+0(FP), AX

@@ -1,0 +1,13 @@
+package verbs
+
+// stringCopyFrom is the size from which the processor's own copy instruction pays.
+const stringCopyFrom = 1 << 10
+
+// Copy is copy, for memory that another core or a device has cached or will read. dst and src do
+// not overlap.
+func Copy(dst, src []byte) int {
+	if len(src) < stringCopyFrom {
+		return copy(dst, src)
+	}
+	return copyLarge(dst, src)
+}
