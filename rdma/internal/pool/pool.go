@@ -11,6 +11,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
@@ -34,6 +35,7 @@ type Pool struct {
 	buffers    int
 	turn       chan struct{} // held by the Alloc that has waited longest
 	freed      chan struct{} // tells that one to try again
+	sweeper    *time.Timer   // set while blocks are cached
 	closed     bool
 }
 
@@ -42,6 +44,7 @@ type block struct {
 	mem     []byte
 	dirty   int // nothing past this was ever handed out, or it has been cleared
 	regions []registration
+	stale   bool // cached since before the last sweep
 }
 
 // The budget's shares, in eighths. Alloc stops at half, so that a sender can never take the memory
@@ -193,7 +196,7 @@ func (p *Pool) put(b *Buffer) {
 	case p.debug:
 		p.quarantineLocked(k)
 	default:
-		p.cached[len(k.mem)] = append(p.cached[len(k.mem)], k)
+		p.cacheLocked(k)
 	}
 	p.forgetLocked(len(k.mem))
 	p.mu.Unlock()
@@ -208,42 +211,6 @@ func (p *Pool) forgetLocked(size int) {
 	}
 }
 
-// Reclaim frees cached blocks, of about size bytes, and reports whether there were any.
-func (p *Pool) Reclaim(size int) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.evictLocked(size)
-}
-
-func (p *Pool) evictLocked(size int) bool {
-	freed := 0
-	for class, free := range p.cached {
-		for ; len(free) > 0 && freed < size; free = free[1:] {
-			p.freeLocked(free[0])
-			freed += class
-		}
-		p.cached[class] = free
-	}
-	for ; len(p.quarantine) > 0 && freed < size; p.quarantine = p.quarantine[1:] {
-		freed += len(p.quarantine[0].mem)
-		p.freeLocked(p.quarantine[0])
-	}
-	return freed > 0
-}
-
-func (p *Pool) freeLocked(k *block) {
-	delete(p.blocks, k)
-	if !p.deregisterLocked(k, nil) {
-		return // the device still has it, so it stays charged and unused
-	}
-	if p.debug {
-		unprotect(k.mem)
-	}
-	verbs.Decommit(k.mem)
-	p.unused.give(k.start, len(k.mem))
-	p.budget.Give(len(k.mem))
-}
-
 // Close frees what is not held. Held buffers stay valid until they are released; in debug mode
 // they are reported as leaks.
 func (p *Pool) Close() error {
@@ -251,6 +218,9 @@ func (p *Pool) Close() error {
 	defer p.mu.Unlock()
 	defer p.Wake()
 	p.closed = true
+	if p.sweeper != nil {
+		p.sweeper.Stop()
+	}
 	p.evictLocked(len(p.Arena.Mem))
 	if p.buffers == 0 {
 		return p.Arena.Close()

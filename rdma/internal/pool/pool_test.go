@@ -64,3 +64,17 @@ func TestClearTailHidesAnEarlierBuffer(t *testing.T) {
 		t.Errorf("%d old bytes are in the block", bytes.Count(mem, []byte{1}))
 	}
 }
+
+func TestAnUnusedBlockGoesBackToTheSystem(t *testing.T) {
+	p := newPool(t)
+	b, _ := p.TryAlloc(1 << 20)
+	b.Release()
+	p.sweep()
+	if p.budget.Used() == 0 {
+		t.Error("a block that was just used is not cached")
+	}
+	p.sweep()
+	if p.budget.Used() != 0 || p.sweeper != nil {
+		t.Errorf("%d bytes are still cached, or the timer still runs", p.budget.Used())
+	}
+}
