@@ -79,6 +79,7 @@ func badFrames() map[string][]byte {
 		"an unknown kind":     message(wire.Header{Seq: 1, Kind: 77}, 0),
 		"an ack of nothing":   wire.AppendWords(nil, wire.TagAck, 5),
 		"an endless grant":    wire.AppendWords(nil, wire.TagGrant, math.MaxUint64, 1, 1),
+		"an endless demand":   wire.AppendWords(nil, wire.TagDemand, 1<<40, 1, 0),
 		"a false return":      wire.AppendWords(nil, wire.TagDemand, 0, 0, 1<<40),
 		"beyond its window":   message(note, 64<<10),
 		"far beyond a window": message(note, 1<<20),

@@ -108,7 +108,11 @@ func (s *session) dialFailed(err error) {
 	s.failures++
 	if !s.failing {
 		s.failing = true
-		s.raise(zerolog.WarnLevel, "cannot reach peer", Event{Kind: Refused, Err: err})
+		level := zerolog.WarnLevel
+		if s.policy.Lossy {
+			level = zerolog.DebugLevel // the end of the session says the same
+		}
+		s.raise(level, "cannot reach peer", Event{Kind: Refused, Err: err})
 	}
 	if s.policy.Lossy {
 		s.endLocked(err)

@@ -17,7 +17,8 @@ const (
 	Connected EventKind = iota + 1
 	// Disconnected means that it lost its stream. A lossless session keeps its messages.
 	Disconnected
-	// Refused means that a dial failed. Only the first of a series is reported.
+	// Refused means that a dial failed. Only the first of a series is reported. With Dropped, it
+	// means that a message queued before the peer was reached is beyond the peer's MaxMessage.
 	Refused
 	// Restarted means that the peer lost the session. What had been written to it and not
 	// acknowledged is dropped, and the session starts afresh.
@@ -42,7 +43,7 @@ type Event struct {
 	Peer      *Peer
 	Lane      Lane
 	Transport config.Transport // of the session's latest stream
-	Dropped   int              // one-way messages that may not have arrived; for Restarted and Reset
+	Dropped   int              // one-way messages that may not have arrived
 	Err       error            // the cause; nil for Connected
 }
 

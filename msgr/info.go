@@ -46,7 +46,7 @@ type SessionInfo struct {
 func (m *Messenger) Sessions() []SessionInfo { return describe(m.allSessions()) }
 
 // Sessions describes the sessions with this peer, ordered by lane.
-func (p *Peer) Sessions() []SessionInfo { return describe(slices.Collect(p.eachSession)) }
+func (p *Peer) Sessions() []SessionInfo { return describe(slices.Collect(p.current().eachSession)) }
 
 func describe(sessions []*session) []SessionInfo {
 	var infos []SessionInfo

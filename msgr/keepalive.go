@@ -195,7 +195,7 @@ func (s *session) barrier(ctx context.Context) error {
 		return nil
 	}
 	err := s.roundTrip(ctx, func(c *Call) {
-		s.encodeSmall(&Message{}, nil, &envelope{kind: wire.KindBarrier, id: c.id}, nil)
+		s.encodeSmall(&Message{Priority: s.out.queued.lowest()}, nil, &envelope{kind: wire.KindBarrier, id: c.id}, nil)
 	})
 	s.mu.Lock()
 	defer s.mu.Unlock()

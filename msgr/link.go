@@ -61,6 +61,8 @@ type link struct {
 	// Guarded by session.mu.
 	control    []byte // frames other than messages, to be written after those sealed
 	midControl bool   // the stream has taken part of control
+	batching   bool   // the writer goroutine is in a write, which ends with a whole frame
+	drained    bool   // Shutdown has seen every call that was dispatched answered
 	broken     bool   // a write failed, perhaps within a frame
 	ackSent    uint64
 	unacked    int // bytes received since ackSent
@@ -146,6 +148,8 @@ func (l *link) close(farewell []byte) {
 	l.cancel()
 	if farewell == nil {
 		l.stream.Abort()
+	} else {
+		_ = l.stream.SetWriteDeadline(time.Now().Add(farewellTimeout)) // fails only if writes do
 	}
 }
 
@@ -153,9 +157,12 @@ func (l *link) sayFarewell() {
 	if l.farewell == nil {
 		return
 	}
+	if l.broken {
+		l.stream.Abort()
+		return
+	}
 	// The peer finds out by other means if any of this fails.
 	if len(l.farewell) > 0 {
-		_ = l.stream.SetWriteDeadline(time.Now().Add(farewellTimeout))
 		_, _ = l.stream.Write(l.farewell)
 	}
 	_ = l.stream.Close()

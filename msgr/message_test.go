@@ -178,6 +178,9 @@ func TestLargestMessage(t *testing.T) {
 		_, err := p.Call(w.ctx, msgr.Message{Type: opEcho, Data: data[:limit]})
 		w.must(err)
 
+		early := w.client().Peer(server.addr)
+		w.fails(errors.Join(early.Send(w.ctx, msgr.Message{Data: data}), early.Flush(w.ctx)), msgr.ErrUnknown, msgr.ErrTooLarge)
+
 		server.Handle(opTest, func(_ context.Context, r *msgr.Request) error {
 			_ = r.Reply(msgr.Message{Data: data}) // the caller hears of it all the same
 			return nil

@@ -55,9 +55,8 @@ type outbox struct {
 }
 
 const (
-	exemptLevel  = -1
-	barrierLevel = 0 // below every message, since a priority of zero is sent as Normal
-	maxTail      = 64 << 10
+	exemptLevel = -1
+	maxTail     = 64 << 10
 )
 
 func (o *outbox) unwritten() bool { return o.written < o.log.len() }

@@ -1,6 +1,7 @@
 package msgr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -152,13 +153,18 @@ func (p *Peer) Flush(ctx context.Context) error {
 	if onReader(ctx) != nil {
 		return unknown(ErrWouldBlock)
 	}
-	for s := range p.eachSession {
-		if err := s.barrier(ctx); err != nil {
-			return unknown(err)
+	current := p.current()
+	var err error
+	for s := range current.eachSession {
+		err = cmp.Or(err, s.barrier(ctx))
+	}
+	for _, p := range []*Peer{current, p} {
+		if lost := p.lost.Swap(nil); lost != nil {
+			err = errors.Join(*lost, err)
 		}
 	}
-	if lost := p.lost.Swap(nil); lost != nil {
-		return unknown(*lost)
+	if err != nil {
+		return unknown(err)
 	}
 	return nil
 }
@@ -166,9 +172,16 @@ func (p *Peer) Flush(ctx context.Context) error {
 // MarkDown ends every session with the peer at once, and drops what they hold. It may be called
 // from a handler. The next message starts a new session.
 func (p *Peer) MarkDown() {
-	for s := range p.eachSession {
+	for s := range p.current().eachSession {
 		s.end(ErrMarkedDown)
 	}
+}
+
+// current is p, unless that was forgotten with its last session and the peer has come back since.
+func (p *Peer) current() *Peer {
+	p.m.mu.Lock()
+	defer p.m.mu.Unlock()
+	return cmp.Or(p.m.peers[p.key], p)
 }
 
 func (p *Peer) eachSession(yield func(*session) bool) {
@@ -189,12 +202,9 @@ func (p *Peer) session(lane Lane) (*session, error) {
 	m := p.m
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if current := m.peers[p.key]; current != nil && current != p {
-		// p was forgotten along with its last session, and the peer has come back since.
-		if s := current.sessions[lane].Load(); s != nil {
-			return s, nil
-		}
-		p = current
+	p = cmp.Or(m.peers[p.key], p)
+	if s := p.sessions[lane].Load(); s != nil {
+		return s, nil
 	}
 	switch {
 	case !p.key.dialable() && !m.closed:

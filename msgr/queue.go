@@ -68,6 +68,16 @@ func (q *priorityQueue[T]) top() *deque[T] {
 	return nil
 }
 
+// lowest returns the priority of the last to come out, or Highest if there is none.
+func (q *priorityQueue[T]) lowest() Priority {
+	for _, l := range slices.Backward(q.levels) {
+		if l.count > 0 {
+			return l.priority
+		}
+	}
+	return Highest
+}
+
 func (q *priorityQueue[T]) shrink() {
 	for i := range q.levels {
 		q.levels[i].shrink()

@@ -9,9 +9,10 @@ import (
 )
 
 const (
-	// An idle link keeps only the small read buffer.
-	smallRead = 1 << 10
-	largeRead = 128 << 10
+	// The read buffer follows the traffic. An idle link keeps only the small one.
+	smallRead  = 1 << 10
+	mediumRead = 16 << 10
+	largeRead  = 128 << 10
 	// maxControlPayload bounds frames other than messages, once the handshake is over.
 	maxControlPayload = 256
 	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
@@ -29,11 +30,11 @@ type reader struct {
 	link  *link  // fixed
 	epoch uint64 // fixed
 
-	buf      []byte // small, or large's memory
+	buf      []byte // small, or the memory of borrowed
 	pos, end int
-	small    []byte
-	large    *chunk
-	wantMore bool // the last read suggests the large buffer
+	small    [smallRead]byte
+	borrowed *chunk
+	readSize int // the buffer that the last read suggests
 	preamble wire.PreambleCache
 	header   wire.Header
 	caller   *Call // who has the role, if not a goroutine of ours
@@ -66,8 +67,7 @@ type arrivals struct {
 func (r *reader) init(l *link, unread []byte) {
 	s := l.session
 	r.link, r.epoch, r.seq = l, s.epoch, s.inSeq
-	r.small = make([]byte, max(smallRead, len(unread)))
-	r.buf, r.end = r.small, copy(r.small, unread)
+	r.buf, r.end, r.readSize = r.small[:], copy(r.small[:], unread), smallRead
 	r.plainCtx.Context, r.plainCtx.fast, r.plainCtx.plain = s.m.ctx, s, true
 	r.timedCtx.Context, r.timedCtx.fast = s.m.ctx, s
 }
@@ -94,13 +94,16 @@ func (l *link) readAll() {
 		spin, err = r.batch() // an error that came with data comes again
 	}
 	l.session.fault(l, err)
-	r.shrink(true)
+	r.pos = r.end
+	r.resize(smallRead)
 	l.role.Unlock()
 }
 
 func (r *reader) readDirect(yield, spin bool) (int, error) {
 	l := r.link
-	r.shrink(!spin && r.pos == r.end)
+	if !spin && !r.more() && r.borrowed != nil {
+		r.resize(smallRead)
+	}
 	l.role.Unlock()
 	if yield {
 		runtime.Gosched()
@@ -139,32 +142,48 @@ func readError(err error) error {
 
 // space returns where the next read goes, with room for the rest of the frame at r.pos.
 func (r *reader) space() []byte {
-	rest := r.buf[r.pos:r.end]
-	if len(rest) == 0 {
-		r.shrink(!r.wantMore)
-	} else if r.large == nil && r.preamble.FrameSize > len(r.buf) {
-		r.wantMore = true
+	rest, size := r.buf[r.pos:r.end], r.readSize
+	for len(rest) >= wire.PreambleSize && size < r.preamble.FrameSize {
+		size = nextReadSize(size)
 	}
-	if r.wantMore && r.large == nil {
-		r.large = r.link.session.m.chunks.get(largeRead)
-		r.buf = r.large.mem
-	} else if r.pos == 0 {
-		return r.buf[r.end:]
+	if size != len(r.buf) {
+		r.resize(size)
+	} else if r.pos > 0 {
+		r.pos, r.end = 0, copy(r.buf, rest)
 	}
-	r.pos, r.end = 0, copy(r.buf, rest)
 	return r.buf[r.end:]
 }
 
-func (r *reader) filled(n int) {
-	r.end += n
-	r.wantMore = r.end > smallRead/2
+func nextReadSize(size int) int {
+	if size == smallRead {
+		return mediumRead
+	}
+	return largeRead
 }
 
-// shrink, if told to, drops the unread bytes along with the large buffer.
-func (r *reader) shrink(now bool) {
-	if now && r.large != nil {
-		r.link.session.m.chunks.put(r.large)
-		r.large, r.buf, r.pos, r.end = nil, r.small, 0, 0
+// filled takes in n bytes that were read, and sizes the next read by them.
+func (r *reader) filled(n int) {
+	r.end += n
+	r.readSize = len(r.buf)
+	if r.end == len(r.buf) {
+		r.readSize = nextReadSize(r.readSize)
+	} else if r.end <= smallRead/2 {
+		r.readSize = smallRead
+	}
+}
+
+// resize moves the unread bytes to another buffer.
+func (r *reader) resize(size int) {
+	pool, old, rest := &r.link.session.m.chunks, r.borrowed, r.buf[r.pos:r.end]
+	r.borrowed, r.buf = nil, r.small[:]
+	if size > smallRead {
+		r.borrowed = pool.get(size)
+		r.buf = r.borrowed.mem[:size]
+	}
+	r.pos, r.end = 0, copy(r.buf, rest)
+	if old != nil {
+		r.request.Message = Message{} // it would keep the chunk alive
+		pool.put(old)
 	}
 }
 

@@ -91,11 +91,8 @@ func (s *session) header(h *wire.Header, msg *Message, e *envelope) (level int) 
 	if s.ceph {
 		h.Version = max(h.Version, 1)
 	}
-	switch {
-	case e.exempt():
+	if e.exempt() {
 		return exemptLevel
-	case e.kind == wire.KindBarrier:
-		return barrierLevel
 	}
 	return int(priority)
 }

@@ -64,7 +64,7 @@ func (s *session) sendLarge(ctx context.Context, msg *Message, e *envelope, payl
 
 // canWriteNow reports whether a message would be the very next bytes on the stream.
 func (s *session) canWriteNow(e *envelope, payload int) bool {
-	return !s.writing && !s.out.unwritten() && !s.out.unsealed() && len(s.link.control) == 0 && !s.link.broken &&
+	return payload <= s.peerMax && !s.writing && !s.out.unwritten() && !s.out.unsealed() && len(s.link.control) == 0 && !s.link.broken &&
 		(e.exempt() || !s.credit.stalled) &&
 		(e.exempt() || s.ceph || s.credit.fits(cost(payload))) && (e.call == nil || s.calls.find(e.id) != nil)
 }

@@ -233,11 +233,10 @@ func (s *session) finish(why error, stage uint64) {
 		return
 	}
 	s.ended = why
-	s.peer.sessions[s.lane].CompareAndSwap(s, nil)
 	s.supersede()
 	var farewell []byte
-	if l := s.link; l != nil && !s.writing && s.out.offset == 0 && !l.midControl && !l.broken {
-		if s.out.unwritten() || s.out.unsealed() {
+	if l := s.link; l != nil && s.betweenFrames(l) {
+		if !l.drained {
 			stage = wire.GoodbyeClosed
 		}
 		farewell = []byte{}
@@ -247,6 +246,7 @@ func (s *session) finish(why error, stage uint64) {
 	}
 	s.unlink(why, farewell)
 	dropped := s.forgetPeer(why, true)
+	s.peer.sessions[s.lane].CompareAndSwap(s, nil) // only now, so that Flush finds it or the loss
 	s.settleWindow()
 	s.broadcast()
 
@@ -258,6 +258,14 @@ func (s *session) finish(why error, stage uint64) {
 	}
 	s.raise(level, "session ended", Event{Kind: Reset, Dropped: dropped, Err: why})
 	s.m.tasks.start(func() { s.m.forget(s) })
+}
+
+// betweenFrames reports whether a frame may follow what is being written to l.
+func (s *session) betweenFrames(l *link) bool {
+	if s.writing {
+		return l.batching
+	}
+	return s.out.offset == 0 && !l.midControl && !l.broken
 }
 
 // restart begins the session anew for a peer that has lost it. The caller has the turn.
@@ -285,11 +293,16 @@ func (s *session) forgetPeer(why error, queuedToo bool) int {
 	s.credit = sendWindow{}
 	s.window.reset()
 	if dropped > 0 {
-		s.stats.dropped += int64(dropped)
-		lost := fmt.Errorf("%d messages to %v may not have arrived: %w", dropped, s.peer, why)
-		s.peer.lost.CompareAndSwap(nil, &lost)
+		s.lose(dropped, why)
 	}
 	return dropped
+}
+
+// lose records dropped one-way messages for the next Flush.
+func (s *session) lose(count int, why error) {
+	s.stats.dropped += int64(count)
+	lost := fmt.Errorf("%d messages to %v may not have arrived: %w", count, s.peer, why)
+	s.peer.lost.CompareAndSwap(nil, &lost)
 }
 
 // acknowledge takes the peer's word that it has every frame up to seq.

@@ -134,7 +134,7 @@ func (s *session) settled(handlersToo bool) bool {
 		s.flush()
 		return false
 	}
-	if s.writing || l.midControl {
+	if !s.betweenFrames(l) {
 		return false // a goodbye could not follow
 	}
 	if !handlersToo {
@@ -144,7 +144,8 @@ func (s *session) settled(handlersToo bool) bool {
 		return false
 	}
 	l.role.Unlock()
-	return s.quiet()
+	l.drained = s.quiet()
+	return l.drained
 }
 
 // poll waits for a condition that many things can bring about, none of which should pay for it.

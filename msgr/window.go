@@ -103,6 +103,10 @@ func (s *session) onDemand(words [3]uint64) error {
 	w.burned += burned
 	w.received.bytes += burned
 	w.wanted = amount{int64(words[0]), int64(words[1])}
+	if size := w.wanted.bytes - w.received.bytes; size > cost(int(s.m.cfg.MaxMessage)) {
+		w.wanted = amount{}
+		return violation("a demand for a message of %d bytes", size-overhead)
+	}
 	if w.idle = burned > 0 && w.wanted.within(w.granted); w.idle {
 		s.renew()
 	}
@@ -196,7 +200,7 @@ func (b *laneBudget) configure(cfg config.Messenger) {
 	b.total = int64(cfg.LaneBytes)
 	b.window = min(int64(cfg.WindowBytes), b.total)
 	b.floor = min(maxFloor, b.window, b.total/8)
-	b.largest = max(cost(int(cfg.MaxMessage)), b.window) // anything larger is discarded unread
+	b.largest = max(cost(int(cfg.MaxMessage)), b.window) // only Ceph sends more, which is discarded unread
 }
 
 // lend returns the session's new window, which is at least r.open.

@@ -5,6 +5,8 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/rs/zerolog"
+
 	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
 	"github.com/rdmamsgr/rdmamsgr/perf"
 )
@@ -136,6 +138,10 @@ func (s *session) sealRun(l *link, r *run, budget int) (n, skip int) {
 				return n, size
 			}
 		}
+		if payload > s.peerMax && !r.exempt {
+			s.dropTooLarge(c, payload)
+			return n, size
+		}
 		if !r.exempt && !s.ceph && !s.spend(cost(payload)) {
 			break
 		}
@@ -147,6 +153,17 @@ func (s *session) sealRun(l *link, r *run, budget int) (n, skip int) {
 		n += size
 	}
 	return n, 0
+}
+
+// dropTooLarge is for a message that was queued before the peer's limit was known.
+func (s *session) dropTooLarge(c *Call, payload int) {
+	err := tooLarge(payload, s.peerMax)
+	if c != nil {
+		s.failCall(c, err)
+		return
+	}
+	s.lose(1, err)
+	s.raise(zerolog.WarnLevel, "dropped a message", Event{Kind: Refused, Dropped: 1, Err: err})
 }
 
 // wrote notes that the stream has taken bytes of the log, and then of l.control.
@@ -244,12 +261,12 @@ func (w *writer) writeBatch(l *link) error {
 		control = l.control
 	}
 	start := s.stats.writes.start(s.m)
-	s.writing = true
+	s.writing, l.batching = true, true
 	s.mu.Unlock()
 	err := w.write(l.stream, offset, control)
 	s.mu.Lock()
 	s.stats.sendTime += s.m.estimate(start)
-	s.writing = false
+	s.writing, l.batching = false, false
 	for _, r := range w.runs {
 		o.unref(r.chunk)
 	}
@@ -258,11 +275,9 @@ func (w *writer) writeBatch(l *link) error {
 	if s.waiting > 0 {
 		s.broadcast()
 	}
-	switch {
-	case s.link != l:
-	case err != nil:
+	if err != nil {
 		l.broken = true
-	default:
+	} else if s.link == l {
 		s.wrote(l, size-offset, len(control))
 		l.midControl = false
 	}
