@@ -1,0 +1,69 @@
+package rdma_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/rdmamsgr/rdmamsgr/config"
+	"github.com/rdmamsgr/rdmamsgr/rdma"
+)
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+// A Listener is a net.Listener and a Conn is a net.Conn, whatever carries them.
+func Example() {
+	stack, err := rdma.Open(config.Config{})
+	check(err)
+	defer stack.Close()
+	ln, err := stack.Listen("127.0.0.1:0")
+	check(err)
+	go func() {
+		conn, err := ln.Accept()
+		check(err)
+		defer conn.Close()
+		_, _ = io.Copy(conn, conn)
+	}()
+
+	conn, err := stack.Dial(context.Background(), ln.Addr().String())
+	check(err)
+	defer conn.Close()
+	_, err = io.WriteString(conn, "hello")
+	check(err)
+	check(conn.CloseWrite())
+	echo, err := io.ReadAll(conn)
+	check(err)
+	fmt.Printf("%s over %v\n", echo, conn.Transport())
+	// Output: hello over shm
+}
+
+// A pool buffer is not copied into the stream: the receiver pulls it into a buffer of its own.
+func ExampleConn_WriteBuffer() {
+	ctx := context.Background()
+	stack, err := rdma.Open(config.Config{})
+	check(err)
+	defer stack.Close()
+	ln, err := stack.Listen("127.0.0.1:0")
+	check(err)
+	sender, err := stack.Dial(ctx, ln.Addr().String())
+	check(err)
+	receiver, err := ln.AcceptConn()
+	check(err)
+
+	out, err := stack.Alloc(ctx, 4<<20)
+	check(err)
+	copy(out.Bytes(), "block")
+	check(sender.WriteBuffer(out))
+	out.Release() // the stream has a reference of its own
+
+	in, err := stack.Alloc(ctx, 4<<20)
+	check(err)
+	defer in.Release()
+	check(receiver.ReadBuffer(in))
+	fmt.Printf("%s\n", in.Bytes()[:5])
+	// Output: block
+}
