@@ -127,7 +127,7 @@ func (s setup) ping(size int) probe { return s.pingAsCeph("", size) }
 
 // pingAsCeph is ping by Ceph's own stream, "tcp" or "rdma".
 func (s setup) pingAsCeph(stack string, size int) probe {
-	return counted("", fmt.Sprint(s, "ping", stack, size), 20, func(b *bench, n int) (figures, error) {
+	return counted("", fmt.Sprint(s, "ping", stack, size), pingPilot(size), func(b *bench, n int) (figures, error) {
 		server, addr, err := b.serve(s.command(b, b.echo, "serve", "--listen", s.host+":0", "--ceph="+strconv.FormatBool(stack != "")))
 		if err != nil {
 			return nil, err
@@ -135,6 +135,13 @@ func (s setup) pingAsCeph(stack string, size int) probe {
 		defer server.kill()
 		return s.runPing(b, addr, stack, size, n)
 	})
+}
+
+func pingPilot(size int) int {
+	if size > 0 {
+		return 3
+	}
+	return 20
 }
 
 func (s setup) runPing(b *bench, addr, stack string, size, n int) (figures, error) {

@@ -60,7 +60,7 @@ func parseUCX(out string, size int) (figures, error) {
 
 // perftest is one of perftest's programs between the lab's two Soft-RoCE devices.
 func perftest(program string, size int, flags ...string) probe {
-	pilot := max(16, 1024*64/size)
+	pilot := max(16, 256*64/size)
 	return counted(strings.Join(append([]string{program}, flags...), " "), fmt.Sprint(program, size, flags), pilot, func(b *bench, n int) (figures, error) {
 		out, err := b.pair(func(port string) (server, client command) {
 			args := slices.Concat([]string{program, "-F", "-x", "1", "-p", port, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n)}, flags)
@@ -95,7 +95,7 @@ func parsePerftest(out string, size int) (figures, error) {
 // pingMonitor is our client against a real ceph-mon on stack, "tcp" or "rdma".
 func pingMonitor(stack string, size int) probe {
 	s := map[string]setup{"tcp": tcp, "rdma": rxe}[stack]
-	return counted("ceph-mon", fmt.Sprint("ceph-mon", stack, size), 20, func(b *bench, n int) (figures, error) {
+	return counted("ceph-mon", fmt.Sprint("ceph-mon", stack, size), pingPilot(size), func(b *bench, n int) (figures, error) {
 		// Starting a monitor takes many seconds, so one serves the rest of the group.
 		if b.monitor == nil {
 			port, err := freePort()

@@ -48,7 +48,7 @@ type row struct {
 	peers          []probe
 	required, goal float64 // ratios; 0 is none
 	atMost         float64 // a bound on our figure itself; 0 is none
-	slow           bool    // one round is all there is time for
+	slow           bool    // it runs one round, unless the flag asks for more
 
 	// The rows of one series differ only in size, in ascending order.
 	series string

@@ -199,6 +199,7 @@ func sweepRows() (rows []row) {
 			for _, n := range []int{8, 64, 1000} {
 				for _, size := range []int{64, 16*kib + 1} {
 					add(fmt.Sprintf("%s, %v, %d %s", series, config.Size(size), n, api.many), fmt.Sprintf("%s %s %d", api.args, api.flag, n), rate, "", size)
+					rows[len(rows)-1].slow = n == 1000 && api.many == "connections"
 				}
 			}
 		}
