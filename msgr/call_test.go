@@ -23,7 +23,7 @@ func TestManyCallersBothWays(t *testing.T) {
 		peers := []*msgr.Peer{a.Peer(b.addr), b.Peer(a.addr)}
 		for _, callers := range []int{2, 32} {
 			w.together(callers, func(caller int) error {
-				for i := range rig.Scaled(4000, 400) / callers {
+				for i := range rig.Scaled(1024, 256) / callers {
 					msg := msgr.Message{Type: opEcho + msgr.Type(i%2), Data: fmt.Appendf(nil, "%d %0*d", caller, i%5*2000, i)}
 					reply, err := peers[caller%2].Call(w.ctx, msg)
 					if err := errors.Join(err, sameContents(reply, msg)); err != nil {

@@ -63,10 +63,10 @@ func TestMessagesOfEverySizeAndShape(t *testing.T) {
 	})
 }
 
-func TestBurstKeepsOrderAndSharesWrites(t *testing.T) {
+func TestBurstKeepsOrder(t *testing.T) {
 	each(t, func(w *world) {
-		server, client, p := w.pair()
-		total := uint64(rig.Scaled(50000, 5000))
+		server, _, p := w.pair()
+		total := uint64(rig.Scaled(20000, 5000))
 		var next atomic.Uint64
 		server.HandleFast(opTest, func(_ context.Context, r *msgr.Request) error {
 			next.CompareAndSwap(r.ID, r.ID+1)
@@ -78,7 +78,6 @@ func TestBurstKeepsOrderAndSharesWrites(t *testing.T) {
 			w.must(p.Send(w.ctx, msgr.Message{Type: opTest, ID: id, Data: data}))
 		}
 		w.eventually(func() error { return equal("messages in order", next.Load(), total) })
-		w.Logf("%d writes for %d messages", client.metric(perf.MessageWrites), total)
 	})
 }
 

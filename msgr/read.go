@@ -78,14 +78,19 @@ func (l *link) readAll() {
 	l.role.Lock()
 	spin, err := r.batch()
 	for emptyWakes := 0; err == nil; {
-		yield, n := r.yield, 0
-		r.yield = false
-		if l.direct == nil || emptyWakes == maxEmptyWakes {
-			n, err = r.readBlocking(yield)
-		} else {
-			n, err = r.readDirect(yield, spin)
+		n := 0
+		switch {
+		case l.direct == nil:
+			n, err = r.readBlocking()
+		case emptyWakes == maxEmptyWakes:
+			n, err = r.readPart(r.space())
+		case spin:
+			n, err = r.poll()
+		default:
+			n, err = r.sleep()
 		}
 		if n == 0 {
+			spin = false
 			emptyWakes++
 			continue
 		}
@@ -99,16 +104,27 @@ func (l *link) readAll() {
 	l.role.Unlock()
 }
 
-func (r *reader) readDirect(yield, spin bool) (int, error) {
+// poll first lets the goroutines run that the last batch woke, since they may produce the next.
+func (r *reader) poll() (int, error) {
 	l := r.link
-	if !spin && !r.more() && r.borrowed != nil {
+	if r.yield {
+		r.yield = false
+		l.role.Unlock()
+		runtime.Gosched()
+		l.role.Lock()
+	}
+	n, err := l.direct.PollRead(r.space())
+	return n, readError(err)
+}
+
+// sleep leaves the role to callers until something arrives that none of them takes.
+func (r *reader) sleep() (int, error) {
+	l := r.link
+	if r.yield = false; !r.more() && r.borrowed != nil {
 		r.resize(smallRead)
 	}
 	l.role.Unlock()
-	if yield {
-		runtime.Gosched()
-	}
-	waitErr := l.direct.WaitRead(spin)
+	waitErr := l.direct.WaitRead(false)
 	l.role.Lock()
 	n, err := l.direct.TryRead(r.space())
 	if n == 0 && err == nil {
@@ -117,18 +133,13 @@ func (r *reader) readDirect(yield, spin bool) (int, error) {
 	return n, readError(err)
 }
 
-// readBlocking lets go of the role only where no caller can take it, which shows the keeper of time
-// that the reader is not stuck in a handler.
-func (r *reader) readBlocking(yield bool) (int, error) {
+// readBlocking is for a stream on which no caller takes the role. Letting go of it shows the keeper
+// of time that the reader is not stuck in a handler.
+func (r *reader) readBlocking() (int, error) {
 	l, space := r.link, r.space()
-	if l.direct != nil {
-		return r.readPart(space)
-	}
+	r.yield = false
 	l.role.Unlock()
 	defer l.role.Lock()
-	if yield {
-		runtime.Gosched()
-	}
 	n, err := l.stream.Read(space)
 	return n, readError(err)
 }

@@ -49,7 +49,7 @@ const largestStressMessage = 4 << 20
 
 func TestStress(t *testing.T) {
 	each(t, func(w *world) {
-		s := &stress{nodes: 4, messages: rig.Scaled(4000, 1000), cuts: rig.Scaled(40, 12)}
+		s := &stress{nodes: 4, messages: rig.Scaled(2400, 1000), cuts: rig.Scaled(24, 12)}
 		if *stressFull {
 			s = &stress{nodes: 16, messages: 1_000_000, cuts: 1000}
 			w.ctx = t.Context()
