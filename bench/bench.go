@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"crypto/ed25519"
 	"crypto/rand"
@@ -13,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -96,47 +94,6 @@ func (b *bench) makeCertificate() error {
 }
 
 func (b *bench) close() { _ = os.RemoveAll(b.scratch) }
-
-// runGroup measures the rows of g. A probe that fails is not tried again, and spoils only its rows.
-func (b *bench) runGroup(g group) (results []result) {
-	rounds, duration := cmp.Or(b.rounds, g.rounds), cmp.Or(b.duration, g.duration)
-	runs, failures := map[string][]figures{}, map[string]error{}
-	for round := 0; round < rounds && b.ctx.Err() == nil; round++ {
-		fmt.Fprintf(os.Stderr, "%s: round %d of %d\n", g.name, round+1, rounds)
-		for _, r := range g.rows {
-			probes := append([]probe{r.ours}, r.peers...)
-			if round%2 == 1 { // neither side always goes first
-				slices.Reverse(probes)
-			}
-			for _, p := range probes {
-				if len(runs[p.key]) > round || failures[p.key] != nil || r.slow && round > 0 && b.rounds == 0 {
-					continue
-				}
-				start := time.Now()
-				f, err := p.run(b, duration)
-				if b.ctx.Err() != nil {
-					break
-				} else if err != nil {
-					failures[p.key] = err
-					fmt.Fprintf(os.Stderr, "%s: %v\n", r.name, err)
-					continue
-				}
-				runs[p.key] = append(runs[p.key], f)
-				if b.verbose {
-					fmt.Fprintf(os.Stderr, "  %s: %s (took %.2f s)\n", r.name, quantity(f[r.metric.figure], r.metric.unit), time.Since(start).Seconds())
-				}
-			}
-		}
-	}
-	if b.monitor != nil {
-		b.monitor.finish()
-		b.monitor = nil
-	}
-	for _, r := range g.rows {
-		results = append(results, summarize(r, runs, failures))
-	}
-	return results
-}
 
 // runLab runs this program again in the lab's guest, for the rows that need RDMA devices.
 func (b *bench) runLab() ([]result, error) {

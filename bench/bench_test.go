@@ -55,15 +55,18 @@ func TestPeersFiguresAreRoundTripsAndBytes(t *testing.T) {
 }
 
 func TestRatioIsTheMedianOfRoundsAgainstTheBestPeer(t *testing.T) {
-	rounds := func(values ...float64) (all []figures) {
-		for _, v := range values {
-			all = append(all, figures{"p50_us": v})
+	round := func(ours, slow, fast, coresBefore, coresAfter float64) (s sample) {
+		for _, v := range []float64{ours, slow, fast} {
+			s = append(s, run{figures{"p50_us": v}, []float64{coresBefore, coresAfter}})
 		}
-		return all
+		return s
 	}
 	r := compare("row", roundTrip, 2, 4, probe{key: "ours"}, probe{label: "slow", key: "slow"}, probe{label: "fast", key: "fast"})
-	runs := map[string][]figures{"ours": rounds(1, 2, 10), "slow": rounds(50, 50, 50), "fast": rounds(3, 2, 15)}
+	runs := []sample{round(1, 50, 3, 0.4, 0.4), round(2, 50, 2, 0.1, 0.1), round(10, 50, 15, 0.1, 0.4)}
 	res := summarize(r, runs, nil)
+	if got, want := byRegime(r, res), "1x at 0.10 µs (1), 3x at 0.40 µs (1)"; got != want {
+		t.Errorf("by core trip: got %q, want %q", got, want)
+	}
 	if ratio := median(res.ratios(r.metric)); res.Peer != "fast" || ratio != 1.5 || verdict(r, res) != "**short**" {
 		t.Errorf("got %v against %s, %s; want 1.5 against fast, short", ratio, res.Peer, verdict(r, res))
 	}

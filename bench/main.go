@@ -22,7 +22,7 @@ import (
 
 type options struct {
 	groups, only, where string
-	rounds              int
+	rounds, retries     int
 	duration            time.Duration
 	ucx, echo, out      string
 	list, verbose       bool
@@ -35,7 +35,7 @@ func main() {
 		err = worker.Main(os.Args[2])
 	} else {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-		err = run(ctx, parseFlags())
+		err = runAll(ctx, parseFlags())
 		stop()
 	}
 	if err != nil {
@@ -49,6 +49,7 @@ func parseFlags() (o options) {
 	flag.StringVar(&o.only, "only", "", "run only the rows whose name matches this `regexp`")
 	flag.StringVar(&o.where, "where", "both", "run the rows of the host, the lab or both")
 	flag.IntVar(&o.rounds, "rounds", 0, "rounds (default 5; 3 for sweep and costs)")
+	flag.IntVar(&o.retries, "retries", 2, "how often to repeat a round of a row with a goal when the cores moved during it")
 	flag.DurationVar(&o.duration, "duration", 0, "the time of one measurement (default 500ms; 80ms for sweep)")
 	flag.StringVar(&o.ucx, "ucx", "ucx_perftest", "the `path` of ucx_perftest")
 	flag.StringVar(&o.echo, "echo", "", "the `path` of rdma-echo (default: build it from this checkout)")
@@ -96,7 +97,7 @@ func (o options) choose() ([]group, error) {
 	return chosen, nil
 }
 
-func run(ctx context.Context, o options) error {
+func runAll(ctx context.Context, o options) error {
 	chosen, err := o.choose()
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -14,7 +15,7 @@ func markdown(results []result) string {
 	named := byName(results)
 	var out strings.Builder
 	for _, g := range keepRows(groups(), func(_ group, r row) bool { return named[r.name].Name != "" }) {
-		table := [][]string{{"work", "ours", "peer", "its figure", "ratio", "lowest to highest", "rounds", "required", "goal", "verdict"}}
+		table := [][]string{{"work", "ours", "peer", "its figure", "ratio", "lowest to highest", "by core trip (rounds)", "rounds", "required", "goal", "verdict"}}
 		var failures []string
 		for i, r := range g.rows {
 			res := named[r.name]
@@ -56,7 +57,28 @@ func cells(r row, res result) []string {
 	if r.atMost > 0 {
 		required = "at most " + quantity(r.atMost, r.metric.unit)
 	}
-	return []string{r.name, ours, res.Peer, theirs, ratio, spread, strconv.Itoa(len(res.Ours)), required, times(r.goal)}
+	return []string{r.name, ours, res.Peer, theirs, ratio, spread, byRegime(r, res), strconv.Itoa(len(res.Ours)), required, times(r.goal)}
+}
+
+// byRegime is the median ratio of a row with a goal for each placement of the cores that lasted a round.
+func byRegime(r row, res result) string {
+	ratios := res.ratios(r.metric)
+	var steady []int
+	for i := range min(len(ratios), len(res.Cores)) {
+		if r.goal > 0 && res.Cores[i] > 0 {
+			steady = append(steady, i)
+		}
+	}
+	slices.SortFunc(steady, func(i, j int) int { return cmp.Compare(res.Cores[i], res.Cores[j]) })
+	var parts []string
+	for len(steady) > 0 {
+		var trips, these []float64
+		for ; len(steady) > 0 && regime(append(trips, res.Cores[steady[0]])...) > 0; steady = steady[1:] {
+			trips, these = append(trips, res.Cores[steady[0]]), append(these, ratios[steady[0]])
+		}
+		parts = append(parts, fmt.Sprintf("%s at %.2f µs (%d)", times(median(these)), median(trips), len(these)))
+	}
+	return strings.Join(parts, ", ")
 }
 
 func verdict(r row, res result) string {

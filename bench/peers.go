@@ -28,17 +28,17 @@ func counted(label, key string, pilot int, run func(b *bench, n int) (figures, e
 }
 
 // ucx is a test of ucx_perftest over shared memory, with each end polling on a core of its own.
-func ucx(test string, size int) probe {
+func ucx(test string, size int, flags ...string) probe {
 	pilot := max(100, 100_000*64/size)
-	return counted("UCX "+test, fmt.Sprint("ucx", test, size), pilot, func(b *bench, n int) (figures, error) {
+	return counted(strings.Join(append([]string{"UCX", test}, flags...), " "), fmt.Sprint("ucx", test, size, flags), pilot, func(b *bench, n int) (figures, error) {
 		if _, err := exec.LookPath(b.ucx); err != nil {
 			return nil, fmt.Errorf("%w; run `micromamba create -p DIR -c conda-forge ucx` and pass -ucx DIR/bin/ucx_perftest", err)
 		}
 		out, err := b.pair(func(port string) (server, client command) {
 			env := []string{"UCX_TLS=sm"}
 			return command{env, []string{b.ucx, "-p", port, "-c", b.cpus[0]}},
-				command{env, []string{b.ucx, loopback, "-p", port, "-c", b.cpus[len(b.cpus)-1], "-f", "-v",
-					"-t", test, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n / 10)}}
+				command{env, append([]string{b.ucx, loopback, "-p", port, "-c", b.cpus[len(b.cpus)-1], "-f", "-v",
+					"-t", test, "-s", strconv.Itoa(size), "-n", strconv.Itoa(n), "-w", strconv.Itoa(n / 10)}, flags...)}
 		})
 		if err != nil {
 			return nil, err

@@ -15,15 +15,20 @@ type result struct {
 	Name   string
 	Ours   []float64
 	Theirs []float64 `json:",omitempty"`
+	Cores  []float64 // the core trip; 0 if it changed during the round, or is unknown
 	Peer   string    `json:",omitempty"` // the best of the row's peers
 	Error  string    `json:",omitempty"`
 }
 
-func summarize(r row, runs map[string][]figures, failures map[string]error) result {
+func summarize(r row, samples []sample, failures map[string]error) result {
 	res := result{Name: r.name}
-	values := func(p probe) (values []float64) {
-		for _, f := range runs[p.key] {
-			if value, ok := f[r.metric.figure]; ok {
+	for _, s := range samples {
+		res.Cores = append(res.Cores, s.regime())
+	}
+	for i, p := range r.probes() {
+		var values []float64
+		for _, s := range samples {
+			if value, ok := s[i].figures[r.metric.figure]; ok {
 				values = append(values, value)
 			}
 		}
@@ -32,12 +37,10 @@ func summarize(r row, runs map[string][]figures, failures map[string]error) resu
 		} else if len(values) == 0 {
 			res.Error = cmp.Or(res.Error, "no run gave "+r.metric.figure)
 		}
-		return values
-	}
-	res.Ours = values(r.ours)
-	for _, p := range r.peers {
-		if theirs := values(p); res.Theirs == nil || len(theirs) > 0 && r.metric.ratio(median(theirs), median(res.Theirs)) > 1 {
-			res.Theirs, res.Peer = theirs, p.label
+		if i == 0 {
+			res.Ours = values
+		} else if len(values) > 0 && (res.Theirs == nil || r.metric.ratio(median(values), median(res.Theirs)) > 1) {
+			res.Theirs, res.Peer = values, p.label
 		}
 	}
 	return res

@@ -59,6 +59,8 @@ func compare(name string, m metric, required, goal float64, ours probe, peers ..
 	return row{name: name, metric: m, required: required, goal: goal, ours: ours, peers: peers}
 }
 
+func (r row) probes() []probe { return append([]probe{r.ours}, r.peers...) }
+
 func (r row) inLab() bool { return strings.HasPrefix(r.name, "lab ") }
 
 // A group is one table.

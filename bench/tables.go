@@ -41,6 +41,7 @@ func peerRows() []row {
 		compare("shm stream, 4 MiB, plain slices", bandwidth, 1, 1.5, shm.echo(streamSink+"4MiB"), streamBulk),
 		compare("shm stream, 4 MiB, plain slices, rotating through 128 MiB", bandwidth, 0, 0, shm.echo(streamSink+"4MiB"+rotating), streamBulk),
 		compare("shm messenger, 64 B one-way", rate, 0.5, 2, shm.echo(msgrSink+"64"), amSmall),
+		compare("shm messenger, 64 B one-way, UCX's receiver copying too", rate, 0, 0, shm.echo(msgrSink+"64"), ucx("ucp_am_bw", 64, "-y")),
 		compare("shm messenger, 64 B one-way, queued", rate, 0, 0, shm.echo(msgrSink+"64"+queued), amSmall),
 		compare("shm messenger, 4 MiB, pool buffers", bandwidth, 1, 1.5, shm.echo(msgrSink+"4MiB --pooled"), amBulk),
 		compare("shm messenger, 4 MiB, pool buffers, queued", bandwidth, 0, 0, shm.echo(msgrSink+"4MiB --pooled"+queued), amBulk),

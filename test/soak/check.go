@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"time"
@@ -108,9 +109,10 @@ func (s *supervisor) drain() error {
 }
 
 // awaitRest ends the survivor's sessions, and waits until it is back at the baseline. Without one,
-// it waits until nothing is held and two measurements agree.
+// it waits until nothing is held and nothing has changed for longer than the pool keeps unused memory.
 func (s *supervisor) awaitRest(baseline *footprint) (now footprint, err error) {
-	p := s.processes[survivor]
+	const settled = 4500 * time.Millisecond
+	p, changed := s.processes[survivor], time.Now()
 	err = s.await("leak", func() error {
 		// A killed node's last dial may still open a session.
 		if _, err := p.ask(s.ctx, orderForget, s.patience); err != nil {
@@ -123,14 +125,26 @@ func (s *supervisor) awaitRest(baseline *footprint) (now footprint, err error) {
 		} else if baseline != nil {
 			return now.exceeds(*baseline)
 		}
-		s.sleep(100 * time.Millisecond)
-		return errors.Join(now.exceeds(before), before.exceeds(now))
+		if err := errors.Join(now.exceeds(before), before.exceeds(now)); err != nil {
+			changed = time.Now()
+			return err
+		} else if time.Since(changed) < settled {
+			return errors.New("the footprint keeps changing")
+		}
+		return nil
 	})
 	return now, err
 }
 
-// complaints is the lines of the log that say why a node ended.
-func complaints(path string) string {
-	log, _ := os.ReadFile(path) // they only add to an error
-	return strings.Join(regexp.MustCompile(`(?m)^(FAILED|panic|fatal error|WARNING): .*\n`).FindAllString(string(log), 10), "")
+// postMortem quotes the lines of the log that say why a node ended, and says where the rest is.
+func postMortem(path string) string {
+	log, _ := os.ReadFile(path)                 // it only adds to an error
+	if out := os.Getenv("LAB_OUT"); out != "" { // the guest's other files vanish with it
+		name := filepath.Base(filepath.Dir(path)) + ".log"
+		if os.WriteFile(filepath.Join(out, name), log, 0o644) == nil {
+			path = name + ", in the folder that rdma-lab was given with -o"
+		}
+	}
+	causes := regexp.MustCompile(`(?m)^(FAILED|panic|fatal error|WARNING): .*\n`).FindAllString(string(log), 10)
+	return strings.Join(causes, "") + "the log and the stacks are in " + path
 }

@@ -12,13 +12,14 @@ import (
 
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/rdma"
+	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
 // A footprint is what a node with no sessions still holds.
 type footprint struct {
 	Held                              map[string]int64 // the gauges that should be zero and are not
 	Goroutines, Descriptors, Mappings int64
-	ReadyQPs, Budget                  int64
+	ReadyQPs, ReceiveBuffers, Budget  int64
 	Heap, RSS                         int64 // RSS is without the pages of programs and libraries
 }
 
@@ -39,7 +40,7 @@ func measure(stack *rdma.Stack) (footprint, error) {
 	f := footprint{
 		Held: map[string]int64{}, Goroutines: int64(runtime.NumGoroutine()), Descriptors: int64(len(descriptors)),
 		Mappings: int64(bytes.Count(maps, []byte("memfd:"))), ReadyQPs: counts[perf.QPsReady],
-		Budget: counts[perf.BudgetUsedBytes], Heap: int64(heap.HeapAlloc),
+		ReceiveBuffers: counts[perf.RxBuffers], Budget: counts[perf.BudgetUsedBytes], Heap: int64(heap.HeapAlloc),
 	}
 	for line := range strings.Lines(string(memory)) {
 		var name string
@@ -60,10 +61,9 @@ func measure(stack *rdma.Stack) (footprint, error) {
 	return f, errors.Join(err1, err2, err3)
 }
 
-// exceeds returns what f has beyond the baseline. The stack keeps the registered memory that its
-// busiest moment needed, within its budget, so RSS may grow by that.
+// exceeds returns what f has beyond the baseline.
 func (f footprint) exceeds(baseline footprint) (err error) {
-	const heapSlack, rssSlack = 2 << 20, 16 << 20
+	const heapSlack, rssSlack, receiveBufferSize = 2 << 20, 8 << 20, verbs.BaseCost
 	check := func(what string, have, most int64) {
 		if have > most {
 			err = errors.Join(err, fmt.Errorf("%s: %d, want at most %d", what, have, most))
@@ -76,9 +76,11 @@ func (f footprint) exceeds(baseline footprint) (err error) {
 	check("descriptors", f.Descriptors, baseline.Descriptors)
 	check("memfd mappings", f.Mappings, baseline.Mappings)
 	check("ready QPs", f.ReadyQPs, baseline.ReadyQPs)
+	// Buffers that were posted to a shared receive queue cannot be taken back.
+	check("bytes of the budget", f.Budget, baseline.Budget+max(0, f.ReceiveBuffers-baseline.ReceiveBuffers)*receiveBufferSize)
 	check("bytes of live heap", f.Heap, baseline.Heap+heapSlack)
 	if !racing() { // the race detector never returns its shadow memory
-		check("bytes of RSS", f.RSS, baseline.RSS+rssSlack+max(0, f.Budget-baseline.Budget))
+		check("bytes of RSS", f.RSS, baseline.RSS+rssSlack)
 	}
 	return err
 }

@@ -30,6 +30,7 @@ type options struct {
 	duration    time.Duration
 	patience    time.Duration
 	nodes, rate int
+	settings    []string // for the nodes' environment
 	verbose     bool
 }
 
@@ -45,7 +46,7 @@ func main() {
 	flag.DurationVar(&o.duration, "duration", o.duration, "how long to inject faults; each kind happens at least once")
 	flag.DurationVar(&o.patience, "patience", o.patience, "how long without progress counts as a hang")
 	flag.IntVar(&o.nodes, "nodes", o.nodes, "processes, 2 to 16")
-	flag.IntVar(&o.rate, "rate", o.rate, "messages a second on each flow (default 100; in the lab 10)")
+	flag.IntVar(&o.rate, "rate", o.rate, "messages a second on each flow (default 100; in the lab 4)")
 	flag.BoolVar(&o.verbose, "v", o.verbose, "print each fault")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

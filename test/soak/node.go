@@ -38,6 +38,7 @@ const (
 	orderStop    order = "stop"    // finish the sends that are under way, and start no more
 	orderForget  order = "forget"  // end every session
 	orderMeasure order = "measure" // add the footprint
+	orderExplain order = "explain" // log the state of each session
 )
 
 type status struct {
@@ -109,6 +110,10 @@ func runNode(spec string) error {
 		case orderForget:
 			for _, s := range n.m.Sessions() {
 				s.Peer.MarkDown()
+			}
+		case orderExplain:
+			for _, s := range n.m.Sessions() {
+				fmt.Fprintf(os.Stderr, "%+v\n", s)
 			}
 		case orderMeasure:
 			var err error

@@ -17,9 +17,8 @@ func TestMain(m *testing.M) {
 
 // shortSoak shortens the timers too, so that brief faults outlast them.
 func shortSoak(t *testing.T, net string, duration, keepalive time.Duration) {
-	t.Setenv("RDMAMSGR_KEEPALIVE_TIMEOUT", keepalive.String())
-	t.Setenv("RDMAMSGR_MAX_BACKOFF", "200ms")
 	o := defaultOptions()
+	o.settings = []string{"RDMAMSGR_KEEPALIVE_TIMEOUT=" + keepalive.String(), "RDMAMSGR_MAX_BACKOFF=200ms"}
 	o.net, o.duration, o.verbose = net, duration, true
 	if err := soak(t.Context(), o, t.Output()); err != nil {
 		t.Fatal(err)
@@ -28,7 +27,10 @@ func shortSoak(t *testing.T, net string, duration, keepalive time.Duration) {
 
 func TestSoak(t *testing.T) {
 	for _, net := range []string{"shm", "tcp"} {
-		t.Run(net, func(t *testing.T) { shortSoak(t, net, 3*time.Second, 500*time.Millisecond) })
+		t.Run(net, func(t *testing.T) {
+			t.Parallel()
+			shortSoak(t, net, 3*time.Second, 500*time.Millisecond)
+		})
 	}
 }
 

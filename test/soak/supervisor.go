@@ -44,7 +44,7 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 	if _, err := os.Stat("/sys/class/net/" + network.netdev + "0-cable"); network.inLab() && err != nil {
 		return fmt.Errorf("the net %s exists only inside test/lab/rdma-lab", o.net)
 	}
-	dir, err := os.MkdirTemp(os.Getenv("LAB_OUT"), "soak")
+	dir, err := os.MkdirTemp("", "soak")
 	if err != nil {
 		return err
 	}
@@ -63,7 +63,7 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 	err = s.run()
 	if err != nil && ctx.Err() == nil {
 		s.endAll(syscall.SIGQUIT)
-		return fmt.Errorf("seed %d: %w\n%sthe log and the stacks are in %s", o.seed, err, complaints(log.Name()), log.Name())
+		return fmt.Errorf("seed %d: %w\n%s", o.seed, err, postMortem(log.Name()))
 	}
 	s.endAll(syscall.SIGKILL)
 	return errors.Join(err, os.RemoveAll(dir))
@@ -75,7 +75,7 @@ func (s *supervisor) run() error {
 		if err != nil {
 			return err
 		}
-		defer syscall.Close(socket) //nolint:errcheck // it carried nothing
+		defer syscall.Close(socket)
 		s.addrs = append(s.addrs, addr)
 	}
 	if err := s.start(survivor); err != nil {
@@ -156,9 +156,9 @@ func (s *supervisor) start(id int) (err error) {
 		Seed: s.seed, Rate: cmp.Or(s.rate, 100), Largest: 2 << 20,
 	}
 	if s.network.inLab() {
-		spec.Rate, spec.Largest = cmp.Or(s.rate, 10), 256<<10
+		spec.Rate, spec.Largest = cmp.Or(s.rate, 4), 256<<10
 	}
-	s.processes[id], err = startProcess(spec, s.network.env(), s.log, s.fail)
+	s.processes[id], err = startProcess(spec, append(s.network.env(), s.settings...), s.log, s.fail)
 	return err
 }
 
@@ -166,7 +166,10 @@ func (s *supervisor) endAll(signal syscall.Signal) {
 	for _, p := range s.processes {
 		if p != nil {
 			fmt.Fprintf(s.log, "== %v\n", p)
-			if err := p.end(signal, 10*time.Second); err != nil {
+			if signal == syscall.SIGQUIT {
+				_, _ = p.ask(context.Background(), orderExplain, 2*time.Second) // it may be dead or frozen
+			}
+			if err := p.end(signal, s.patience); err != nil {
 				s.say("%v", err)
 			}
 		}
