@@ -68,9 +68,7 @@ func newWorld(t *testing.T, g ground, options *verbstest.Options) *world {
 		*stack = s
 		t.Cleanup(func() {
 			rig.Must(t, s.Close())
-			if used := s.Perf().Snapshot()[perf.BudgetUsedBytes]; used != 0 {
-				t.Errorf("%d bytes of the budget are in use after Close", used)
-			}
+			rig.Expect(t, s, 0, perf.BudgetUsedBytes) // a handler may be about to release a buffer
 		})
 	}
 	var err error
