@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
@@ -15,7 +16,8 @@ const (
 	slabChunks = 16
 	slabSize   = slabChunks * ChunkSize
 	// keptSlabs stay registered when they are free, so that a steady load registers nothing.
-	keptSlabs = 4
+	keptSlabs  = 4
+	sweepEvery = 2 * time.Second
 )
 
 // Chunk is a registered buffer. It is free, then taken and filled by a writer, then held by a
@@ -65,11 +67,13 @@ type Chunks struct {
 	device      verbs.Device
 	budget      *verbs.Budget
 	maxBorrowed int
+	trimming    sync.Mutex // so that Close waits for a trim
 
 	mu       sync.Mutex // guards what follows
 	slabs    []*slab
 	free     []*Chunk
 	borrowed int
+	sweeper  *time.Timer // set while a burst may leave slabs behind
 }
 
 type slab struct {
@@ -154,15 +158,30 @@ func (p *Chunks) grow() error {
 	s := &slab{mem: mem, region: region}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.slabs = append(p.slabs, s)
+	if p.slabs = append(p.slabs, s); len(p.slabs) > keptSlabs && p.sweeper == nil {
+		p.sweeper = time.AfterFunc(sweepEvery, p.sweep)
+	}
 	for piece := range slices.Chunk(mem, ChunkSize) {
 		p.free = append(p.free, &Chunk{Mem: piece, slab: s})
 	}
 	return nil
 }
 
+func (p *Chunks) sweep() {
+	p.mu.Lock()
+	if p.borrowed > 0 {
+		p.sweeper.Reset(sweepEvery)
+	} else {
+		p.sweeper = nil
+	}
+	p.mu.Unlock()
+	p.trim(keptSlabs)
+}
+
 // trim frees all but keep of the slabs that have no chunk in use.
 func (p *Chunks) trim(keep int) {
+	p.trimming.Lock()
+	defer p.trimming.Unlock()
 	var unused []*slab
 	p.mu.Lock()
 	p.slabs = slices.DeleteFunc(p.slabs, func(s *slab) bool {

@@ -21,7 +21,7 @@ func (s *Stack) Dial(ctx context.Context, addr string) (*Conn, error) {
 func (s *Stack) dial(ctx context.Context, addr string, handshake func(*line, context.Context) (*Conn, error)) (*Conn, error) {
 	began := time.Now()
 	dialer := net.Dialer{
-		Timeout: s.cfg.HandshakeTimeout, KeepAliveConfig: socket.KeepAlive,
+		Timeout: s.cfg.HandshakeTimeout, KeepAliveConfig: socket.KeepAlive(),
 		ControlContext: func(_ context.Context, _, resolved string, _ syscall.RawConn) error {
 			to, _ := netip.ParseAddrPort(resolved) // an empty host does not parse, and is no loopback
 			return s.permit(to.Addr())

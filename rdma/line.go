@@ -95,6 +95,7 @@ func (l *line) onTCP(how choice, ceph bool) (*Conn, error) {
 func (l *line) onStream(ctx context.Context, how choice, s *stream.Stream) (*Conn, error) {
 	c := l.newConn(how, s)
 	c.stream = s
+	l.tcp.ExpectPromptAcks()
 	// The stream may end before it is admitted, and must not be forgotten before then.
 	admitted := make(chan bool, 1)
 	s.Start(l.carrier, func() {

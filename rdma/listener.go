@@ -44,7 +44,7 @@ func (s *Stack) Listen(addr string) (*Listener, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen on %s: %w", addr, err)
 	}
-	listenConfig := net.ListenConfig{KeepAliveConfig: socket.KeepAlive}
+	listenConfig := net.ListenConfig{KeepAliveConfig: socket.KeepAlive()}
 	listenConfig.SetMultipathTCP(false) // its sockets answer TCP_INFO and SIOCOUTQ differently
 	tcp, err := listenConfig.Listen(context.Background(), "tcp", local.String())
 	if err != nil {

@@ -45,17 +45,16 @@ func newMemory(cfg *config.Config, metrics *perf.Set) (*memory, error) {
 		return nil, err
 	}
 	m.budget.Freed = m.pool.Wake
-	m.budget.Reclaim, m.pinned.Reclaim, poolPinned.Reclaim = m.reclaim, m.reclaim, m.pool.Reclaim
+	m.budget.Reclaim = func(bytes int) bool { return m.pool.Reclaim(bytes) || m.recall() }
+	m.pinned.Reclaim = func(bytes int) bool { return m.pool.Unpin(bytes) || m.recall() }
+	poolPinned.Reclaim = m.pool.Unpin
 	metrics.Attach(m.pool)
 	metrics.Attach((*memoryCounts)(m))
 	return m, nil
 }
 
-// reclaim frees cached pool blocks now, and failing that asks for idle streams' room, for next time.
-func (m *memory) reclaim(bytes int) bool {
-	if m.pool.Reclaim(bytes) {
-		return true
-	}
+// recall asks for idle streams' room, which comes too late for this time.
+func (m *memory) recall() (freed bool) {
 	m.shmRooms.Recall()
 	m.nicRooms.Recall()
 	return false

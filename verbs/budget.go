@@ -28,7 +28,7 @@ func NewBudget(limit int, advice string, within ...*Budget) *Budget {
 // Take claims bytes, or returns an error that matches ErrExhausted. It never waits.
 func (b *Budget) Take(bytes int) error {
 	for !b.tryTake(int64(bytes)) {
-		if b.Reclaim == nil || !b.Reclaim(bytes) {
+		if int64(bytes) > b.limit || b.Reclaim == nil || !b.Reclaim(bytes) {
 			return fmt.Errorf("%w: %d bytes are needed and %d of %d are in use; %s",
 				ErrExhausted, bytes, b.Used(), b.limit, b.advice)
 		}

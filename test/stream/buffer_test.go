@@ -113,11 +113,24 @@ func TestABufferFromAnAbortedSenderIsAnErrorNotStaleBytes(t *testing.T) {
 		client.Abort()
 		rig.ExpectIdle(t, e.Client)
 		filled(t, e.Client, rig.Bytes(6, 1<<20)).Release()
-		for range 2 {
-			if got, err := server.Read(make([]byte, 4096)); got != 0 || !errors.Is(err, rdma.ErrPeerLost) {
-				t.Errorf("read %d bytes: %v", got, err)
-			}
+		expectLost(t, server)
+	}, pulls)
+}
+
+func TestAPeerThatDoesNotReadCannotEmptyThePool(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e := n.Start(t, func(c *config.Config) { c.MemoryBudget = 32 * config.MiB })
+		client, _ := e.Connect(t)
+		rig.Must(t, client.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
+		for err := error(nil); err == nil; {
+			b := filled(t, e.Client, make([]byte, 3<<20))
+			err = client.WriteBuffer(b)
+			b.Release()
 		}
+		if held := rig.Metric(e.Client, perf.PoolBuffers); held > 1 {
+			t.Errorf("the stream holds %d buffers", held)
+		}
+		client.Abort()
 	}, pulls)
 }
 

@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -204,10 +205,41 @@ func TestAbortIsNeverEOF(t *testing.T) {
 			}
 			return nil
 		})
-		if _, err := server.Read(make([]byte, 1)); !errors.Is(err, rdma.ErrPeerLost) {
-			t.Errorf("the other end read: %v", err)
+		expectLost(t, server)
+
+		client, server = n.Start(t).Connect(t)
+		client.Abort()
+		expectLost(t, server)
+		if err := client.SetDeadline(time.Now().Add(time.Hour)); !errors.Is(err, net.ErrClosed) {
+			t.Errorf("SetDeadline after Abort: %v", err)
 		}
 	})
+}
+
+func expectLost(t *testing.T, c net.Conn) {
+	t.Helper()
+	for range 3 {
+		if n, err := c.Read(make([]byte, 4096)); n != 0 || !errors.Is(err, rdma.ErrPeerLost) {
+			t.Errorf("read %d bytes: %v", n, err)
+		}
+	}
+}
+
+func TestBothEndsCanWriteSixteenKiBBeforeEitherReads(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e, data := n.Start(t), rig.Bytes(9, 16<<10)
+		for _, size := range []int{128, 5000, len(data)} {
+			client, server := e.Connect(t)
+			for _, c := range []*rdma.Conn{client, server} {
+				rig.Must(t, c.SetDeadline(time.Now().Add(rig.Patience)))
+				for piece := range slices.Chunk(data, size) {
+					rig.Must(t, write(c, piece))
+				}
+			}
+			rig.ExpectRead(t, client, data)
+			rig.ExpectRead(t, server, data)
+		}
+	}, plain)
 }
 
 func TestConcurrentWritesStayWhole(t *testing.T) {

@@ -116,12 +116,12 @@ func TestRoomFollowsDemand(t *testing.T) {
 		const budget = 8 * config.MiB
 		e := n.Start(t, func(c *config.Config) { c.MemoryBudget = budget })
 		data := rig.Bytes(7, 512<<10)
-		var first *rdma.Conn
+		var first, firstPeer *rdma.Conn
 		// Together these want more than the budget, so the later ones grow only if the idle shrink.
 		for i := range 10 {
 			client, server := e.Connect(t)
 			if i == 0 {
-				first = server
+				first, firstPeer = server, client
 			}
 			rig.Eventually(t, func() error {
 				wait := rig.Go(t, func() error { return write(client, data) })
@@ -135,6 +135,21 @@ func TestRoomFollowsDemand(t *testing.T) {
 		}
 		if room := first.Info().ReceiveRoom; room != verbs.MinRoom {
 			t.Errorf("the idle stream still has %d bytes of room", room)
+		}
+		// It goes on granting, even for a reader that never sleeps, and a writer that never does.
+		for range 100 {
+			rig.Eventually(t, func() error {
+				if n, err := firstPeer.TryWrite(data[:1000]); n == 0 {
+					return fmt.Errorf("the shrunken stream has no credit: %w", err)
+				}
+				return nil
+			})
+			rig.Eventually(t, func() error {
+				if n, err := first.Direct().PollRead(make([]byte, 1000)); n == 0 {
+					return fmt.Errorf("nothing has arrived: %w", err)
+				}
+				return nil
+			})
 		}
 	}, plain, rig.Net.Queued)
 }

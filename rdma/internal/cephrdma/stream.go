@@ -22,8 +22,9 @@ import (
 
 const (
 	bufferSize = 128 << 10 // Ceph's default ms_async_rdma_buffer_size
-	buffers    = 8
-	room       = buffers * bufferSize
+	// A stream takes an eighth of what is left of the share. The most holds a 4 MiB message, so that
+	// bulk meets no RNR.
+	minBuffers, maxBuffers = 2, 40
 )
 
 // Stream implements socket.Carrier.
@@ -31,6 +32,7 @@ type Stream struct {
 	link    *dispatcher.Link
 	tcp     *socket.TCP
 	share   *verbs.Budget
+	room    int
 	metrics *perf.Set
 	closed  atomic.Bool
 	reaped  chan struct{}
@@ -69,10 +71,12 @@ func Handshake(ctx context.Context, d *dispatcher.Dispatcher, share *verbs.Budge
 			return nil, err
 		}
 	}
+	buffers := min(max((share.Limit()-share.Used())/8/bufferSize, minBuffers), maxBuffers)
+	room := buffers * bufferSize
 	if err := share.Take(room); err != nil {
 		return nil, err
 	}
-	s := &Stream{tcp: tcp, share: share, metrics: metrics, reaped: make(chan struct{})}
+	s := &Stream{tcp: tcp, share: share, room: room, metrics: metrics, reaped: make(chan struct{})}
 	s.readDeadline.Expire, s.writeDeadline.Expire = s.readable.Set, s.writable.Set
 	if _, err := d.Open(verbs.QPConfig{PrivateBuffers: buffers, PrivateSize: bufferSize}, s.bind); err != nil {
 		share.Give(room)
@@ -135,10 +139,10 @@ func (s *Stream) Start(done func()) {
 }
 
 // SetReadDeadline implements socket.Carrier.
-func (s *Stream) SetReadDeadline(at time.Time) error { s.readDeadline.Set(at); return nil }
+func (s *Stream) SetReadDeadline(at time.Time) error { return s.readDeadline.Set(at) }
 
 // SetWriteDeadline implements socket.Carrier.
-func (s *Stream) SetWriteDeadline(at time.Time) error { s.writeDeadline.Set(at); return nil }
+func (s *Stream) SetWriteDeadline(at time.Time) error { return s.writeDeadline.Set(at) }
 
 // CloseWrite fails, because Ceph takes the end of either direction for the end of both.
 func (s *Stream) CloseWrite() error {
@@ -152,19 +156,20 @@ func (s *Stream) Close() error {
 	}
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
-	s.writeDeadline.Set(time.Now().Add(socket.CloseWait))
+	giveUp := socket.Deadline{Expire: s.writable.Set}
+	_ = giveUp.Set(time.Now().Add(socket.CloseWait)) // it is not closed
+	defer giveUp.Close()
 	s.link.Lock()
 	if s.link.Err() == nil { // writers leave it a slot
 		s.link.Queue(verbs.Work{Op: verbs.OpSend, Signalled: true}, nil)
 		_ = s.link.Ring() // the loop sees the error
 	}
-	for s.link.Inflight() > 0 && s.link.Err() == nil && s.writeDeadline.Err() == nil {
+	for s.link.Inflight() > 0 && s.link.Err() == nil && giveUp.Err() == nil {
 		s.link.Unlock()
 		s.writable.Wait()
 		s.link.Lock()
 	}
 	s.link.Unlock()
-	s.writeDeadline.Set(time.Time{})
 	s.link.Retire(net.ErrClosed)
 	return nil
 }
@@ -179,8 +184,8 @@ func (s *Stream) shut() (first bool) {
 	if s.closed.Swap(true) {
 		return false
 	}
-	s.readDeadline.Set(time.Time{})
-	s.writeDeadline.Set(time.Time{})
+	s.readDeadline.Close()
+	s.writeDeadline.Close()
 	s.readable.Set()
 	s.writable.Set()
 	return true
@@ -206,5 +211,5 @@ func (s *Stream) Count(c *perf.Counts) {
 	c[perf.TxChunks] += s.chunksOut
 	c[perf.TxBytes] += s.bytesOut
 	c[perf.CopiedBytes] += s.bytesOut
-	c[perf.ReceiveRoomBytes] += room
+	c[perf.ReceiveRoomBytes] += int64(s.room)
 }

@@ -41,7 +41,7 @@ func (h *handler) Ended(cause error) {
 }
 
 func (h *handler) Reaped(bool) {
-	h.share.Give(room)
+	h.share.Give(h.room)
 	h.metrics.Detach((*Stream)(h))
 	close(h.reaped)
 }

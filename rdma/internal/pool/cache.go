@@ -19,13 +19,27 @@ func (p *Pool) cacheLocked(k *block) {
 	}
 }
 
+// sweep does the slow part without the lock, which a poller takes to release a buffer.
 func (p *Pool) sweep() {
+	p.sweeping.Lock()
+	defer p.sweeping.Unlock()
+	for _, k := range p.takeStale() {
+		if p.release(k) {
+			p.mu.Lock()
+			p.reuseLocked(k)
+			p.mu.Unlock()
+		}
+	}
+}
+
+func (p *Pool) takeStale() (stale []*block) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for class, free := range p.cached {
 		p.cached[class] = slices.DeleteFunc(free, func(k *block) bool {
 			if k.stale {
-				p.freeLocked(k)
+				delete(p.blocks, k)
+				stale = append(stale, k)
 				return true
 			}
 			k.stale = true
@@ -40,6 +54,21 @@ func (p *Pool) sweep() {
 	} else {
 		p.sweeper.Reset(sweepEvery)
 	}
+	return stale
+}
+
+// Unpin closes the registrations of cached blocks, of about size bytes, and reports whether there
+// were any.
+func (p *Pool) Unpin(size int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	freed := 0
+	for k, buffer := range p.blocks {
+		if freed < size && buffer == nil && len(k.regions) > 0 && p.deregister(k, nil) {
+			freed += len(k.mem)
+		}
+	}
+	return freed > 0
 }
 
 // Reclaim frees cached blocks, of about size bytes, and reports whether there were any.
@@ -67,13 +96,25 @@ func (p *Pool) evictLocked(size int) bool {
 
 func (p *Pool) freeLocked(k *block) {
 	delete(p.blocks, k)
-	if !p.deregisterLocked(k, nil) {
-		return // the device still has it, so it stays charged and unused
+	if p.release(k) {
+		p.reuseLocked(k)
+	}
+}
+
+// release returns the pages of a block that is no longer listed. If a device will not let go of it,
+// it stays charged and unused.
+func (p *Pool) release(k *block) bool {
+	if !p.deregister(k, nil) {
+		return false
 	}
 	if p.debug {
 		unprotect(k.mem)
 	}
 	verbs.Decommit(k.mem)
+	return true
+}
+
+func (p *Pool) reuseLocked(k *block) {
 	p.unused.give(k.start, len(k.mem))
 	p.budget.Give(len(k.mem))
 }

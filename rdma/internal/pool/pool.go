@@ -26,6 +26,8 @@ type Pool struct {
 	metrics *perf.Set
 	debug   bool
 
+	sweeping sync.Mutex // held while blocks are being freed outside mu
+
 	mu         sync.Mutex // guards what follows, and every block's regions
 	unused     extents
 	cached     map[int][]*block   // free blocks by size, still committed and registered
@@ -73,6 +75,10 @@ func blockSize(n int) int {
 }
 
 func (p *Pool) share(eighths int) int { return p.budget.Limit() / 8 * eighths }
+
+// StreamShare is the most that one stream lends its peer at once, beyond a single buffer, so that a
+// peer which does not read cannot empty the pool.
+func (p *Pool) StreamShare() int { return p.budget.Limit() / 16 }
 
 // Alloc waits for a buffer of size bytes. Waiters are served in order.
 func (p *Pool) Alloc(ctx context.Context, size int) (*Buffer, error) {
@@ -214,6 +220,8 @@ func (p *Pool) forgetLocked(size int) {
 // Close frees what is not held. Held buffers stay valid until they are released; in debug mode
 // they are reported as leaks.
 func (p *Pool) Close() error {
+	p.sweeping.Lock()
+	defer p.sweeping.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer p.Wake()

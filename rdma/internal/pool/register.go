@@ -38,16 +38,18 @@ func (p *Pool) register(k *block, device verbs.Device) (verbs.Region, error) {
 
 // Forget closes every registration with device, which has no QP left.
 func (p *Pool) Forget(device verbs.Device) {
+	p.sweeping.Lock()
+	defer p.sweeping.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for k := range p.blocks {
-		p.deregisterLocked(k, device)
+		p.deregister(k, device)
 	}
 }
 
-// deregisterLocked closes k's registrations with device, or with all if it is nil, and reports
-// whether none is left.
-func (p *Pool) deregisterLocked(k *block, device verbs.Device) bool {
+// deregister closes k's registrations with device, or with all if it is nil, and reports
+// whether none is left. It needs the lock while k is listed.
+func (p *Pool) deregister(k *block, device verbs.Device) bool {
 	k.regions = slices.DeleteFunc(k.regions, func(r registration) bool {
 		if device != nil && r.device != device || r.region.Close() != nil {
 			return false

@@ -1,6 +1,7 @@
 package socket
 
 import (
+	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -12,9 +13,10 @@ type Deadline struct {
 	Expire func() // wakes whoever waits; set before first use
 	passed atomic.Bool
 
-	mu    sync.Mutex // guards what follows
-	at    time.Time
-	timer *time.Timer
+	mu     sync.Mutex // guards what follows
+	at     time.Time
+	timer  *time.Timer
+	closed bool
 }
 
 // Err is os.ErrDeadlineExceeded once the deadline has passed.
@@ -26,9 +28,22 @@ func (d *Deadline) Err() error {
 }
 
 // Set moves the deadline. The zero time removes it.
-func (d *Deadline) Set(at time.Time) {
+func (d *Deadline) Set(at time.Time) error {
 	d.mu.Lock()
+	if d.closed {
+		d.mu.Unlock()
+		return net.ErrClosed
+	}
 	d.at = at
+	d.mu.Unlock()
+	d.check()
+	return nil
+}
+
+// Close removes the deadline for good.
+func (d *Deadline) Close() {
+	d.mu.Lock()
+	d.at, d.closed = time.Time{}, true
 	d.mu.Unlock()
 	d.check()
 }

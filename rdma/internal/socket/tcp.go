@@ -21,9 +21,9 @@ type TCP struct {
 	closed  atomic.Bool
 	aborted chan struct{} // ends the lingering
 	abort   sync.Once
+	reset   atomic.Pointer[error] // the kernel reports it only once
 
 	writeMu  sync.Mutex // guards what follows
-	reset    error      // the kernel reports a reset once, and a write got it
 	buffers  net.Buffers
 	try      []byte
 	tried    int
@@ -31,8 +31,13 @@ type TCP struct {
 	tryWrite func(fd uintptr) bool // made once, so that TryWrite does not allocate
 }
 
-// KeepAlive finds a silent host in about 20 s.
-var KeepAlive = net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 2 * time.Second, Count: 5}
+// silence is how long a host may not answer.
+const silence = 20 * time.Second
+
+// KeepAlive is the probing that finds a silent host.
+func KeepAlive() net.KeepAliveConfig {
+	return net.KeepAliveConfig{Enable: true, Idle: silence / 2, Interval: silence / 10, Count: 5}
+}
 
 // NewTCP takes over conn. done is called when its descriptor is closed.
 func NewTCP(conn *net.TCPConn, done func()) *TCP {
@@ -79,44 +84,47 @@ func (t *TCP) Read(p []byte) (int, error) {
 	if err == io.EOF {
 		return n, t.endOfStream()
 	}
-	return n, classify(err)
+	return t.noted(n, err)
 }
 
 // endOfStream tells the peer's close from a reset that a write has already consumed.
 func (t *TCP) endOfStream() error {
 	dead := false
 	_ = t.raw.Control(func(fd uintptr) { dead = state(fd) == unix.BPF_TCP_CLOSE })
-	if dead { // so no write is blocked
+	if dead { // so no write is blocked, and one that met the reset is about to note it
 		t.writeMu.Lock()
 		defer t.writeMu.Unlock()
-		if t.reset != nil {
-			return t.reset
-		}
+	}
+	if reset := t.reset.Load(); reset != nil {
+		return *reset
 	}
 	return io.EOF
 }
 
-func classify(err error) error {
+func (t *TCP) noted(n int, err error) (int, error) {
 	if err == nil {
-		return nil
+		return n, nil
 	}
 	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.EPIPE {
-		return Lost(err)
-	}
-	return err
-}
-
-func (t *TCP) wroteLocked(n int, err error) (int, error) {
-	if err = classify(err); err != nil && errors.Is(err, ErrPeerLost) {
-		t.reset = err
+		lost := Lost(err)
+		t.reset.Store(&lost)
+		return n, lost
 	}
 	return n, err
+}
+
+// ExpectPromptAcks is for a socket whose peer always reads. Keepalives stop while anything is
+// unacknowledged, so this bounds that time too.
+func (t *TCP) ExpectPromptAcks() {
+	_ = t.raw.Control(func(fd uintptr) { // fails only if the socket is closed, which its next use reports
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silence.Milliseconds()))
+	})
 }
 
 func (t *TCP) Write(p []byte) (int, error) {
 	t.writeMu.Lock()
 	defer t.writeMu.Unlock()
-	return t.wroteLocked(t.TCPConn.Write(p))
+	return t.noted(t.TCPConn.Write(p))
 }
 
 // Writev implements Carrier.
@@ -126,7 +134,7 @@ func (t *TCP) Writev(parts [][]byte) (int, error) {
 	t.buffers = parts
 	n, err := t.buffers.WriteTo(t.TCPConn)
 	t.buffers = nil
-	return t.wroteLocked(int(n), err)
+	return t.noted(int(n), err)
 }
 
 // TryWrite implements Carrier.
@@ -141,7 +149,7 @@ func (t *TCP) TryWrite(p []byte) (int, error) {
 	if err != nil || t.tryErr == unix.EAGAIN || t.tryErr == unix.EINTR {
 		return 0, err
 	}
-	return t.wroteLocked(max(t.tried, 0), t.tryErr)
+	return t.noted(max(t.tried, 0), t.tryErr)
 }
 
 // CloseWrite implements Carrier.

@@ -229,7 +229,7 @@ func (t *TLS) Close() error {
 	if t.closed.Swap(true) {
 		return net.ErrClosed
 	}
-	t.deadline.Set(time.Time{})
+	t.deadline.Close()
 	_ = t.under.SetReadDeadline(time.Unix(1, 0))
 	_ = t.under.SetWriteDeadline(time.Now().Add(Linger))
 	return t.end(t.under.Close)
@@ -238,7 +238,7 @@ func (t *TLS) Close() error {
 // Abort implements Carrier.
 func (t *TLS) Abort() {
 	t.closed.Store(true)
-	t.deadline.Set(time.Time{})
+	t.deadline.Close()
 	t.under.Abort()
 	t.wakeWriter()
 }
@@ -252,7 +252,7 @@ func (t *TLS) SetReadDeadline(at time.Time) error {
 }
 
 // SetWriteDeadline implements Carrier.
-func (t *TLS) SetWriteDeadline(at time.Time) error { t.deadline.Set(at); return nil }
+func (t *TLS) SetWriteDeadline(at time.Time) error { return t.deadline.Set(at) }
 
 // recordLayer is the net.Conn that crypto/tls sees.
 type recordLayer TLS

@@ -1,7 +1,6 @@
 package stream
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,7 +24,9 @@ const (
 // the peer, which then has them all, hangs up.
 type ending struct {
 	closed     atomic.Bool
-	finishSent bool // guarded by the post lock
+	peerClosed atomic.Bool
+	reportedAt time.Time // guarded by readMu
+	finishSent bool      // guarded by the post lock
 }
 
 var (
@@ -96,8 +97,8 @@ func (s *Stream) shutLocally() (first bool) {
 	if s.closed.Swap(true) {
 		return false
 	}
-	s.readDeadline.Set(time.Time{})
-	s.writeDeadline.Set(time.Time{})
+	s.readDeadline.Close()
+	s.writeDeadline.Close()
 	s.wakeReaders()
 	s.wakeWriter()
 	return true
@@ -106,7 +107,7 @@ func (s *Stream) shutLocally() (first bool) {
 // hangUpIfDone ends a stream whose peer has closed, once nothing more is needed from that peer.
 func (s *Stream) hangUpIfDone() {
 	s.inMu.Lock()
-	done := s.peerClosed && (s.closed.Load() || s.completeLocked() && s.unpulled == 0)
+	done := s.peerClosed.Load() && (s.closed.Load() || s.completeLocked() && s.unpulled == 0)
 	s.inMu.Unlock()
 	if done {
 		s.link.Retire(errPeerClosed)
@@ -132,19 +133,11 @@ func (s *Stream) watch() {
 		s.socket.Abort()
 	default:
 	}
-	var (
-		record   [noticeSize]byte
-		got      int
-		returned uint16
-	)
-	for {
-		n, err := io.ReadFull(s.socket, record[got:])
-		switch got += n; {
+	for record := make([]byte, noticeSize); ; {
+		_, err := io.ReadFull(s.socket, record)
+		switch {
 		case err == nil:
-			got = 0
 			err = s.noticed(notice(record[0]), binary.LittleEndian.Uint32(record[1:]))
-		case errors.Is(err, os.ErrDeadlineExceeded) && s.stillPulling(&returned):
-			err = s.socket.SetReadDeadline(time.Now().Add(socket.Linger))
 		case err == io.EOF || err == io.ErrUnexpectedEOF || errors.Is(err, syscall.ECONNRESET):
 			err = errHungUp
 		}
@@ -155,12 +148,12 @@ func (s *Stream) watch() {
 	}
 }
 
-func (s *Stream) stillPulling(returned *uint16) bool {
-	s.link.Lock()
-	defer s.link.Unlock()
-	moved := *returned != s.returned
-	*returned = s.returned
-	return moved
+// reportProgress keeps a peer that has closed from giving up on a slow reader. It needs readMu.
+func (s *Stream) reportProgress() {
+	if s.peerClosed.Load() && time.Since(s.reportedAt) > socket.Linger/10 {
+		s.reportedAt = time.Now()
+		s.notify(noticeReading, 0)
+	}
 }
 
 func (s *Stream) noticed(n notice, value uint32) error {
@@ -172,6 +165,11 @@ func (s *Stream) noticed(n notice, value uint32) error {
 		return nil
 	case noticeForfeit:
 		return s.forfeited(value)
+	case noticeReading:
+		if !s.closed.Load() {
+			return violation("it reports progress to a stream that is not closed")
+		}
+		return s.socket.SetReadDeadline(time.Now().Add(socket.Linger))
 	}
 	return violation("a notice of kind %d is unknown", n)
 }
@@ -185,9 +183,10 @@ func (s *Stream) peerFinished(count uint32, closed bool) error {
 	if !s.finished {
 		s.env.Metrics.Add(perf.RxFins, 1)
 	}
-	s.finished, s.finalCount, s.peerClosed = true, count, s.peerClosed || closed
+	s.finished, s.finalCount = true, count
 	s.inMu.Unlock()
 	if closed {
+		s.peerClosed.Store(true)
 		s.link.Lock()
 		s.writeErr = errPeerClosed
 		s.wakeWriterLocked()
@@ -224,29 +223,6 @@ func (h *handler) Ended(cause error) {
 	s.inMu.Unlock()
 	s.wakeReaders()
 	s.keepUnread()
-}
-
-// keepUnread moves what has arrived to the heap, so that the QP need not wait for a slow reader.
-func (s *Stream) keepUnread() {
-	s.readMu.Lock()
-	defer s.readMu.Unlock()
-	s.inMu.Lock()
-	s.queue, s.fresh = append(s.queue, s.fresh...), nil
-	s.inMu.Unlock()
-	for i := s.next; i < len(s.queue); i++ {
-		seg := &s.queue[i]
-		if s.closed.Load() {
-			seg.data = nil
-		}
-		seg.data = bytes.Clone(seg.data)
-		if seg.loan != 0 {
-			s.consumed = append(s.consumed, seg.loan)
-		}
-		seg.loan, seg.cost = 0, 0
-	}
-	s.link.Shard.Release(s.consumed)
-	s.consumed, s.freed = nil, 0
-	s.releaseConsumed()
 }
 
 // Reaped implements dispatcher.Handler.

@@ -19,6 +19,15 @@ func (s *Stream) hear(h header, said flags) error {
 	if err := s.returnedLocked(h.pulled()); err != nil {
 		return err
 	}
+	if said&flagAnswer != 0 && !s.asked || said&flagAsk != 0 && s.owesAnswer {
+		return violation("its control messages are out of turn")
+	}
+	if said&flagAsleep != 0 {
+		s.urgent = s.urgent || s.granted != s.grantedSent
+		if s.unclogging.CompareAndSwap(false, true) {
+			go s.unclog()
+		}
+	}
 	s.asked = s.asked && said&flagAnswer == 0
 	s.owesAnswer = s.owesAnswer || said&flagAsk != 0
 	s.pumpLocked()
@@ -43,11 +52,11 @@ func (h *handler) Sent() {
 // pumpLocked posts what no writer is there to post. Whatever finds no slot or chunk now is tried
 // again on the next completion, which is sure to come.
 func (s *Stream) pumpLocked() {
-	if s.link.Err() != nil {
+	if !s.connected || s.link.Err() != nil {
 		return
 	}
 	s.closeWindowsLocked()
-	news := s.granted-s.grantedSent > s.grantAt || s.pulled != s.pulledSent || s.urgent
+	news := s.granted-s.grantedSent > s.grantAt || s.pulled != s.pulledSent || s.urgent || s.asleep
 	var f flags
 	if news && !s.asked {
 		f = flagAsk
@@ -56,10 +65,13 @@ func (s *Stream) pumpLocked() {
 		return
 	}
 	if chunk, ok := s.bufferForLocked(0); ok {
-		s.queueRecordLocked(chunk, kindControl, f, nil)
 		if f == flagAsk {
-			s.asked, s.urgent = true, false
+			if s.asleep {
+				f |= flagAsleep
+			}
+			s.asked, s.urgent, s.asleep = true, false, false
 		}
+		s.queueRecordLocked(chunk, kindControl, f, nil)
 		_ = s.ringLocked() // an error ends the stream
 	}
 }

@@ -36,7 +36,6 @@ type inbox struct {
 	hungry       bool // the peer ran out of credit
 	finished     bool // the peer sends finalCount messages in all
 	finalCount   uint32
-	peerClosed   bool
 	readErr      error // what the reader gets after the last segment
 	readerWaits  bool
 	watcherWaits bool
@@ -62,8 +61,12 @@ func (h *handler) Received(batch []verbs.Completion) {
 		}
 		if err == nil && s.readErr == nil {
 			latest = header(binary.LittleEndian.Uint64(c.Data))
+			turn := latest.flags() & (flagAsk | flagAnswer)
+			repeated := said&turn != 0
 			said |= latest.flags()
-			if latest.kind() != kindControl {
+			if repeated || latest.kind() == kindControl && (turn == 0 || len(c.Data) > headerSize) {
+				err = violation("its control messages are out of turn")
+			} else if latest.kind() != kindControl {
 				if err = s.admitLocked(c, latest.kind()); err == nil {
 					continue
 				}

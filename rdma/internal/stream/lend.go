@@ -19,6 +19,7 @@ type lending struct {
 	returned  uint16 // the peer is done with those before this
 	shut      uint16 // the windows before this have been invalidated
 	lentBytes int64
+	lentNow   int // bytes in lent
 	record    [announcementSize]byte
 }
 
@@ -76,7 +77,7 @@ func (s *Stream) announceLocked(b *pool.Buffer, region verbs.Region, window verb
 		s.starved = true
 		return false
 	}
-	if s.announced-s.shut == verbs.MaxWindows || s.link.Slots() < 2 {
+	if s.announced-s.shut == verbs.MaxWindows || s.link.Slots() < 2 || s.lentNow > 0 && s.lentNow+b.Len() > s.env.Pool.StreamShare() {
 		return false
 	}
 	chunk, ok := s.bufferForLocked(announcementSize)
@@ -88,6 +89,7 @@ func (s *Stream) announceLocked(b *pool.Buffer, region verbs.Region, window verb
 	s.lent[s.announced%verbs.MaxWindows] = b
 	s.announced++
 	s.lentBytes += int64(len(data))
+	s.lentNow += len(data)
 	record := announcement{remote: window.Next(data), length: len(data)}.append(s.record[:0])
 	s.link.Queue(verbs.Work{Op: verbs.OpBind, Window: window, Data: data, Region: region}, nil)
 	s.queueRecordLocked(chunk, kindBuffer, 0, record)
@@ -110,6 +112,7 @@ func (s *Stream) closeWindowsLocked() {
 	}
 	for ; s.shut != s.returned && s.slotsLocked() > 0; s.shut++ {
 		i := s.shut % verbs.MaxWindows
+		s.lentNow -= s.lent[i].Len()
 		s.link.Queue(verbs.Work{Op: verbs.OpInvalidate, Window: s.windows[i]}, invalidation{s, s.lent[i]})
 		s.lent[i] = nil
 	}

@@ -83,7 +83,11 @@ func (r *rogue) post(message []byte, control bool) {
 }
 
 func message(k kind, pulled uint16, granted uint32, payload []byte) []byte {
-	return append(binary.LittleEndian.AppendUint64(nil, uint64(makeHeader(k, 0, pulled, granted))), payload...)
+	var f flags
+	if k == kindControl {
+		f = flagAsk
+	}
+	return append(binary.LittleEndian.AppendUint64(nil, uint64(makeHeader(k, f, pulled, granted))), payload...)
 }
 
 func (r *rogue) send(k kind, pulled uint16, granted uint32, payload []byte) {
@@ -111,6 +115,10 @@ func TestAPeerThatLiesLosesItsConnection(t *testing.T) {
 		{"credit that cannot be", func(r *rogue) { r.send(kindControl, 0, 1<<30, nil) }},
 		{"credit that cannot be", func(r *rogue) { r.send(kindControl, 0, room-64, nil) }},
 		{"that it was not lent", func(r *rogue) { r.send(kindControl, 1, room, nil) }},
+		{"out of turn", func(r *rogue) { r.send(kindControl, 0, room, []byte("padding")) }},
+		{"out of turn", func(r *rogue) {
+			r.post(binary.LittleEndian.AppendUint64(nil, uint64(makeHeader(kindControl, flagAnswer, 0, room))), true)
+		}},
 		{"did not have", func(r *rogue) { r.notify(noticeForfeit, 1<<20) }},
 		{"count of messages", func(r *rogue) { r.notify(noticeFinish, 0) }},
 		{"notice of kind 77", func(r *rogue) { r.notify(77, 0) }},

@@ -58,6 +58,7 @@ func (s *Stream) advancePull(n int) {
 	s.flowMu.Lock()
 	s.pulledBytes += int64(n)
 	s.flowMu.Unlock()
+	s.reportProgress()
 	if s.rest.length > 0 || len(s.staged) > 0 {
 		return
 	}

@@ -149,7 +149,7 @@ func (s *Stream) consume() {
 	if seg.loan != 0 {
 		s.consumed = append(s.consumed, seg.loan)
 	}
-	if s.freed += int(seg.cost); s.freed >= s.releaseAt {
+	if s.freed += int(seg.cost); int64(s.freed) >= s.releaseAt.Load() {
 		s.releaseConsumed()
 	}
 }

@@ -63,9 +63,9 @@ func New(env Env, d *dispatcher.Dispatcher, rooms *Rooms) (*Stream, error) {
 		env: env, rooms: rooms, device: d.Device(), caps: *d.Caps(),
 		probed: make(chan struct{}), dead: make(chan struct{}), reaped: make(chan struct{}),
 	}
-	s.room, s.window, s.target = verbs.MinRoom, verbs.MinRoom, verbs.MinRoom
+	s.room, s.window, s.grantAt = verbs.MinRoom, verbs.MinRoom, verbs.MinRoom/2
+	s.aimLocked(verbs.MinRoom)
 	s.allowed, s.granted, s.grantedSent, s.creditLimit = verbs.MinRoom, verbs.MinRoom, verbs.MinRoom, verbs.MinRoom
-	s.releaseAt, s.grantAt = verbs.MinRoom/8, verbs.MinRoom/2
 	s.readDeadline.Expire, s.writeDeadline.Expire = s.wakeReaders, s.wakeWriter
 	_, err := d.Open(verbs.QPConfig{}, func(l *dispatcher.Link) dispatcher.Handler {
 		s.link = l
@@ -90,7 +90,11 @@ func (s *Stream) Connect(ctx context.Context, peer verbs.Endpoint, pulls bool) e
 	s.inMu.Lock()
 	s.pulls = pulls
 	s.inMu.Unlock()
-	return s.link.Connect(ctx, peer)
+	err := s.link.Connect(ctx, peer)
+	s.link.Lock()
+	s.connected = err == nil
+	s.link.Unlock()
+	return err
 }
 
 // SendProbe sends one message of full size, which shows up a path that is narrower than its ends.
@@ -192,7 +196,7 @@ func (s *Stream) Count(c *perf.Counts) {
 }
 
 // SetReadDeadline is that of net.Conn.
-func (s *Stream) SetReadDeadline(at time.Time) error { s.readDeadline.Set(at); return nil }
+func (s *Stream) SetReadDeadline(at time.Time) error { return s.readDeadline.Set(at) }
 
 // SetWriteDeadline is that of net.Conn.
-func (s *Stream) SetWriteDeadline(at time.Time) error { s.writeDeadline.Set(at); return nil }
+func (s *Stream) SetWriteDeadline(at time.Time) error { return s.writeDeadline.Set(at) }

@@ -27,6 +27,7 @@ const (
 	flagStarved flags = 1 << iota // the sender ran out of credit
 	flagAsk                       // this control message wants flagAnswer in return
 	flagAnswer
+	flagAsleep // with flagAsk: a writer is asleep for want of credit
 )
 
 func makeHeader(k kind, f flags, pulled uint16, granted uint32) header {
@@ -79,4 +80,5 @@ const (
 	noticeClose                     // the same, and no more reads; hang up when you have it all
 	noticeRecall                    // give back the credit that you are not using
 	noticeForfeit                   // this much credit will not be used
+	noticeReading                   // after noticeClose: I am still reading
 )

@@ -34,6 +34,8 @@ type writer struct {
 	granted, grantedSent uint32
 	grantAt              uint32 // an untold grant above this deserves a message of its own
 	pulled, pulledSent   uint16
+	connected            bool
+	asleep               bool // the writer is, for want of credit, and the peer has not been told
 	urgent               bool
 	asked                bool // our control message is not answered yet
 	owesAnswer           bool
@@ -181,12 +183,18 @@ func (s *Stream) stallLocked(wait bool) {
 	}
 	s.writerWaits = true
 	s.link.Unlock()
-	s.writable.Wait()
+	if !s.writable.Poll() {
+		s.link.Lock()
+		s.asleep = s.writerWaits && s.starved
+		s.pumpLocked()
+		s.link.Unlock()
+		s.writable.Park()
+	}
 	if !began.IsZero() {
 		s.env.Metrics.Observe(perf.CreditWaitTime, time.Since(began))
 	}
 	s.link.Lock()
-	s.writerWaits = false
+	s.writerWaits, s.asleep = false, false
 }
 
 const sampleEvery = 16

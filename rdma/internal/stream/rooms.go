@@ -1,0 +1,92 @@
+package stream
+
+import (
+	"maps"
+	"math/bits"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
+
+// Rooms shares out the receive room that streams may hold above their floors.
+type Rooms struct {
+	limit    int
+	count    atomic.Int64 // len(grown)
+	sweeping atomic.Bool
+	sweeps   sync.WaitGroup
+
+	mu    sync.Mutex // guards what follows
+	used  int
+	grown map[*Stream]struct{}
+}
+
+// NewRooms lets streams grow by limit bytes together.
+func NewRooms(limit int) *Rooms { return &Rooms{limit: limit, grown: make(map[*Stream]struct{})} }
+
+// share is the room that each busy stream may ask for: a power of two.
+func (r *Rooms) share() int {
+	fair := r.limit / int(r.count.Load()+1)
+	if fair < verbs.MaxRoom {
+		r.Recall()
+	}
+	return min(1<<bits.Len(uint(max(fair, verbs.MinRoom)))/2, verbs.MaxRoom)
+}
+
+func (r *Rooms) claim(s *Stream, from, to int) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if to > from && r.used+to-from > r.limit {
+		r.Recall()
+		return false
+	}
+	r.moveLocked(s, from, to)
+	return true
+}
+
+func (r *Rooms) unclaim(s *Stream, from, to int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.moveLocked(s, from, to)
+}
+
+func (r *Rooms) moveLocked(s *Stream, from, to int) {
+	r.used += to - from
+	if to > verbs.MinRoom {
+		r.grown[s] = struct{}{}
+	} else {
+		delete(r.grown, s)
+	}
+	r.count.Store(int64(len(r.grown)))
+}
+
+// sweepGap is how long a stream must be silent, while room is short, to lose its credit.
+const sweepGap = 50 * time.Millisecond
+
+// Recall asks the peers of idle streams, in the background, for their credit.
+func (r *Rooms) Recall() {
+	if r.sweeping.Load() || r.count.Load() == 0 || !r.sweeping.CompareAndSwap(false, true) {
+		return
+	}
+	r.sweeps.Go(func() {
+		defer r.sweeping.Store(false)
+		r.sweep()
+		time.Sleep(sweepGap)
+		r.sweep()
+		time.Sleep(sweepGap)
+	})
+}
+
+func (r *Rooms) sweep() {
+	r.mu.Lock()
+	streams := slices.Collect(maps.Keys(r.grown))
+	r.mu.Unlock()
+	for _, s := range streams {
+		s.recall()
+	}
+}
+
+// Close waits for a sweep, once the streams are gone.
+func (r *Rooms) Close() { r.sweeps.Wait() }
