@@ -7,8 +7,5 @@ import (
 	"time"
 )
 
-func TestSoakInLab(t *testing.T) {
-	for _, net := range []string{"rxe", "failover"} {
-		t.Run(net, func(t *testing.T) { shortSoak(t, net, 6*time.Second, time.Second) })
-	}
-}
+// The net failover runs on Soft-RoCE, and moves to TCP and back at each fault of the network.
+func TestSoakInLab(t *testing.T) { shortSoak(t, "failover", 6*time.Second, 2*time.Second) }
