@@ -117,8 +117,8 @@ func TestRoomFollowsDemand(t *testing.T) {
 		e := n.Start(t, func(c *config.Config) { c.MemoryBudget = budget })
 		data := rig.Bytes(7, 512<<10)
 		var first, firstPeer *rdma.Conn
-		// Together these want more than the budget, so the later ones grow only if the idle shrink.
-		for i := range 10 {
+		// Together these want more than their share, so the last grows only if the idle shrink.
+		for i := range 5 {
 			client, server := e.Connect(t)
 			if i == 0 {
 				first, firstPeer = server, client

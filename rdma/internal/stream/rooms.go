@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/socket"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
@@ -17,6 +18,7 @@ type Rooms struct {
 	count    atomic.Int64 // len(grown)
 	sweeping atomic.Bool
 	sweeps   sync.WaitGroup
+	closed   chan struct{}
 
 	mu    sync.Mutex // guards what follows
 	used  int
@@ -24,7 +26,9 @@ type Rooms struct {
 }
 
 // NewRooms lets streams grow by limit bytes together.
-func NewRooms(limit int) *Rooms { return &Rooms{limit: limit, grown: make(map[*Stream]struct{})} }
+func NewRooms(limit int) *Rooms {
+	return &Rooms{limit: limit, closed: make(chan struct{}), grown: make(map[*Stream]struct{})}
+}
 
 // share is the room that each busy stream may ask for: a power of two.
 func (r *Rooms) share() int {
@@ -63,7 +67,8 @@ func (r *Rooms) moveLocked(s *Stream, from, to int) {
 }
 
 // sweepGap is how long a stream must be silent, while room is short, to lose its credit.
-const sweepGap = 50 * time.Millisecond
+// Growing again takes a fraction of a millisecond, so streams that take turns must not look idle.
+const sweepGap = 250 * time.Millisecond
 
 // Recall asks the peers of idle streams, in the background, for their credit.
 func (r *Rooms) Recall() {
@@ -72,10 +77,10 @@ func (r *Rooms) Recall() {
 	}
 	r.sweeps.Go(func() {
 		defer r.sweeping.Store(false)
-		r.sweep()
-		time.Sleep(sweepGap)
-		r.sweep()
-		time.Sleep(sweepGap)
+		for range 2 {
+			r.sweep()
+			socket.Await(r.closed, sweepGap)
+		}
 	})
 }
 
@@ -89,4 +94,7 @@ func (r *Rooms) sweep() {
 }
 
 // Close waits for a sweep, once the streams are gone.
-func (r *Rooms) Close() { r.sweeps.Wait() }
+func (r *Rooms) Close() {
+	close(r.closed)
+	r.sweeps.Wait()
+}
