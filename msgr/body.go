@@ -205,5 +205,6 @@ func (r *reader) awaitWindow(check bool) error {
 			return ErrClosed
 		}
 	}
+	l.body = r.preamble.Payload()
 	return nil
 }

@@ -103,7 +103,8 @@ func TestRetainedBufferOutlivesItsHandler(t *testing.T) {
 		server.HandleFast(opTest, func(_ context.Context, r *msgr.Request) error {
 			r.Buffer.Retain()
 			kept <- r.Buffer
-			panic("the handler's own reference is released all the same")
+			defer r.Release() // needless
+			panic("the lent reference is released once")
 		}, msgr.Borrow())
 		_, err := p.Call(w.ctx, msgr.Message{Type: opTest, Data: data})
 		w.fails(err, msgr.ErrRemote)

@@ -1,7 +1,9 @@
 package msgr
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"runtime"
@@ -38,7 +40,13 @@ func (p *Peer) CallBorrow(ctx context.Context, msg Message) (Message, error) {
 // Start is Call without waiting for the reply. Like Send, it waits while the queue is full.
 func (p *Peer) Start(ctx context.Context, msg Message) *Call {
 	c := &Call{async: true, done: make(chan struct{})}
-	s, err := p.submit(ctx, &msg, &envelope{kind: wire.KindCall, timeout: timeoutOf(ctx), call: c})
+	var s *session
+	var err error
+	if onReader(ctx) != nil { // the call would outlive its borrowed context
+		err = notDelivered(ErrWouldBlock)
+	} else {
+		s, err = p.submit(ctx, &msg, &envelope{kind: wire.KindCall, timeout: timeoutOf(ctx), call: c})
+	}
 	if err != nil {
 		p.m.perf.Add(perf.CallsNotDelivered, 1)
 		c.err = err
@@ -49,7 +57,7 @@ func (p *Peer) Start(ctx context.Context, msg Message) *Call {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.calls.find(c.id) == c {
-			c.stop = context.AfterFunc(ctx, func() { s.cancelCall(c, ctx.Err()) })
+			c.stop = context.AfterFunc(ctx, func() { s.cancelCall(c, cmp.Or(ctx.Err(), context.Canceled)) })
 		}
 	}
 	return c
@@ -220,6 +228,7 @@ func (r *reader) takeOver(err error) {
 	}
 	if err != nil {
 		r.link.session.fault(r.link, err)
+		r.pos = r.end
 	}
 }
 
@@ -239,19 +248,18 @@ func (r *reader) deliverAnswer(t *target, msg *Message) {
 		return
 	}
 	s.calls.remove(c)
-	switch {
-	case t.refused:
+	if t.refused {
 		c.err = unknown(fmt.Errorf("%w: a reply of %s", ErrTooLarge, t.why))
-		s.stats.callsUnknown++
-	case h.Kind == wire.KindFailure:
+	} else if h.Kind == wire.KindFailure {
 		c.err = failureError(wire.Failure(h.Type), msg.Front)
-		if _, ran := c.err.(*RemoteError); !ran { //nolint:errorlint // it was made just above
-			s.stats.callsNotDelivered++
-			break
-		}
-		fallthrough
-	default:
+	}
+	switch {
+	case c.err == nil || errors.Is(c.err, ErrRemote):
 		s.stats.callsReplied++
+	case errors.Is(c.err, ErrNotDelivered):
+		s.stats.callsNotDelivered++
+	default:
+		s.stats.callsUnknown++
 	}
 	s.mu.Unlock()
 
@@ -316,6 +324,10 @@ func (s *session) failCall(c *Call, why error) {
 	default:
 		c.err = notDelivered(why)
 		s.stats.callsNotDelivered++
+		if s.credit.stalled { // perhaps on this very call
+			s.credit.reconsider()
+			s.kick()
+		}
 	}
 	c.signal()
 }

@@ -202,9 +202,13 @@ func TestCallsSurviveCutsAndRunOnce(t *testing.T) {
 func TestFastHandlerCannotWait(t *testing.T) {
 	each(t, func(w *world) {
 		server, _, p := w.pair(func(c *config.Config) { c.SendQueue = 4 * config.KiB })
-		dead, errs := w.deadAddr(), make(chan error, 2)
+		dead, errs := w.deadAddr(), make(chan error, 3)
 		server.HandleFast(opTest, func(ctx context.Context, r *msgr.Request) error {
-			_, err := r.Peer().Call(ctx, msgr.Message{Type: opEcho})
+			_, err := r.Peer().Start(ctx, msgr.Message{Type: opEcho}).Wait()
+			errs <- err
+			type traceKey struct{}
+			ctx = context.WithValue(ctx, traceKey{}, 1)
+			_, err = r.Peer().Call(ctx, msgr.Message{Type: opEcho})
 			errs <- err
 			for err = nil; err == nil; {
 				err = server.Send(ctx, dead, msgr.Message{Data: make([]byte, 1000)})
@@ -213,8 +217,9 @@ func TestFastHandlerCannotWait(t *testing.T) {
 			return nil
 		})
 		w.must(p.Send(w.ctx, msgr.Message{Type: opTest}))
-		w.fails(receive(w, errs), msgr.ErrNotDelivered, msgr.ErrWouldBlock)
-		w.fails(receive(w, errs), msgr.ErrNotDelivered, msgr.ErrWouldBlock)
+		for range cap(errs) {
+			w.fails(receive(w, errs), msgr.ErrNotDelivered, msgr.ErrWouldBlock)
+		}
 	}, once)
 }
 
@@ -276,6 +281,72 @@ func TestShutdownUnderLoad(t *testing.T) {
 		})
 		w.must(equal("calls handled", handled.Load(), replied.Load()))
 	})
+}
+
+// lateContext is one whose timer has yet to fire.
+type lateContext struct {
+	context.Context
+	deadline time.Time
+}
+
+func (c lateContext) Deadline() (time.Time, bool) { return c.deadline, true }
+
+func TestCallThatExpiresInItsHandlerIsUnknown(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair()
+		started := make(chan struct{})
+		server.HandleFast(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			close(started)
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		call := p.Start(lateContext{w.ctx, time.Now().Add(50 * time.Millisecond)}, msgr.Message{Type: opTest})
+		receive(w, started)
+		w.must(server.Shutdown(w.ctx))
+		_, err := call.Wait()
+		w.fails(err, msgr.ErrUnknown, context.DeadlineExceeded)
+	}, once)
+}
+
+func TestStandbyRedialsAPeerThatDiedDraining(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		client.SetPolicy(msgr.Client, msgr.Policy{Standby: true})
+		blocked := w.gate()
+		server.Handle(opTest, blocked.handler)
+		w.must(errors.Join(p.Send(w.ctx, msgr.Message{Type: opTest}), p.Flush(w.ctx)))
+		shutdown := rig.Go(w, func() error { return server.Shutdown(w.ctx) })
+		client.expectEvent(msgr.Draining)
+		p.Cut(msgr.Main)
+		client.expectEvent(msgr.Disconnected)
+		blocked.open()
+		shutdown()
+		w.serverAt(server.addr)
+		w.roundTrip(p)
+	}, once)
+}
+
+// A caller that reads for itself hands a large reply to another goroutine, as the stream is cut.
+func TestCutsDuringLargeReplies(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		body := server.buffer(make([]byte, 256<<10))
+		defer body.Release()
+		server.HandleFast(opTest, func(_ context.Context, r *msgr.Request) error { return r.Reply(msgr.Message{Buffer: body}) })
+		w.roundTrip(p)
+		w.together(2, func(i int) (err error) {
+			for err == nil && client.metric(perf.Reconnects) < int64(rig.Scaled(60, 5)) {
+				if i == 0 {
+					_, err = p.Call(w.ctx, msgr.Message{Type: opTest})
+				} else {
+					time.Sleep(2 * time.Millisecond)
+					p.Cut(msgr.Main)
+					err = w.ctx.Err()
+				}
+			}
+			return err
+		})
+	}, once)
 }
 
 func TestShutdownGivesUpWithItsContext(t *testing.T) {

@@ -26,8 +26,14 @@ func onReader(ctx context.Context) *session {
 	if c, ok := ctx.(*handlerContext); ok {
 		return c.fast
 	}
+	// Values may have been added. A context that ends at another time may be another goroutine's.
+	if c, ok := ctx.Value(fastKey{}).(*handlerContext); ok && ctx.Done() == c.Done() {
+		return c.fast
+	}
 	return nil
 }
+
+type fastKey struct{}
 
 func (c *handlerContext) Deadline() (time.Time, bool) {
 	if c.plain {
@@ -49,7 +55,15 @@ func (c *handlerContext) Done() <-chan struct{} { return c.resolve().Done() }
 func (c *handlerContext) Err() error            { return c.resolve().Err() }
 
 // Value lets package context find the real context, and so derive from it without a goroutine.
-func (c *handlerContext) Value(key any) any { return c.resolve().Value(key) }
+func (c *handlerContext) Value(key any) any {
+	if key != (fastKey{}) {
+		return c.resolve().Value(key)
+	}
+	if c.fast == nil {
+		return nil
+	}
+	return c
+}
 
 func (c *handlerContext) resolve() context.Context {
 	if c.plain {

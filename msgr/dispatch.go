@@ -88,7 +88,7 @@ func (r *reader) admit(t *target, msg *Message) {
 	s.mu.Unlock()
 	req := Request{Message: *msg}
 	r.describe(&req, h)
-	req.answered = true
+	req.answered, req.buffer = true, nil
 	req.ctx = &handlerContext{Context: r.link.ctx, timeout: r.timeout()}
 	defer req.ctx.cancel()
 	size := r.preamble.Len[3]
@@ -180,9 +180,7 @@ func (r *reader) runFast(h *handler) {
 // serve runs the handler, and sees to it that a call gets exactly one answer.
 func (r *Request) serve() {
 	err := r.run(r.handler.serve)
-	if r.buffer != nil {
-		r.buffer.Release()
-	}
+	r.Release()
 	if err == nil {
 		if r.isCall && !r.answered {
 			_ = r.Reply(Message{}) // fails only once the caller no longer waits
@@ -191,10 +189,9 @@ func (r *Request) serve() {
 	}
 	s := r.link.session
 	s.m.perf.Add(perf.HandlerErrors, 1)
-	switch {
-	case !r.isCall || r.answered:
+	if !r.isCall || r.answered {
 		s.m.noisyLog.Warn().Stringer("peer", s.peer).Uint16("type", uint16(r.Type)).Err(err).Msg("a handler failed")
-	case !r.ctx.abandoned(): // otherwise the caller has its own error, which this one must not race
+	} else {
 		r.fail(wire.FailureHandler, err.Error())
 	}
 }

@@ -1,6 +1,7 @@
 package msgr
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strconv"
@@ -91,6 +92,8 @@ func failureError(failure wire.Failure, front []byte) error {
 		cause = ErrTooLarge
 	case wire.FailureNotAdmitted:
 		cause = ErrNotAdmitted
+	case wire.FailureExpired:
+		return unknown(context.DeadlineExceeded)
 	default:
 		return &RemoteError{Text: text}
 	}

@@ -113,7 +113,7 @@ func (m *Messenger) deliverEvents() {
 		}
 		m.log.WithLevel(n.level).Stringer("peer", n.Peer).Stringer("lane", n.Lane).Stringer("transport", n.Transport).
 			Int("dropped", n.Dropped).Err(n.Err).Msg(n.text)
-		if listener != nil && m.ctx.Err() == nil {
+		if listener != nil {
 			listener(n.Event)
 		}
 	}

@@ -104,6 +104,42 @@ func TestThrottleReachesTheSender(t *testing.T) {
 	}, plain)
 }
 
+// The large call needs the whole window, of which a blocked handler holds a little.
+func TestStalledMessageDoesNotWedgeTheSession(t *testing.T) {
+	each(t, func(w *world) {
+		server, _, p := w.pair(func(c *config.Config) { c.WindowBytes = 64 * config.KiB })
+		blocked := w.gate()
+		defer blocked.open()
+		server.Handle(opTest, blocked.handler)
+		p.Start(w.ctx, msgr.Message{Type: opTest})
+		ctx, cancel := context.WithCancel(w.ctx)
+		defer cancel()
+		p.Start(ctx, msgr.Message{Type: opEcho, Data: make([]byte, 100<<10)})
+		server.expect(perf.DispatchQueueLength, 1)
+		_, err := p.Ping(w.ctx, msgr.Main)
+		w.must(err)
+		w.expectSession(p, "throttled", throttled)
+		_, err = p.Call(w.ctx, msgr.Message{Type: opEcho, Priority: msgr.High})
+		w.must(err)
+		w.note(p, 1)
+		cancel()
+		server.expectNotes(1)
+	}, plain)
+}
+
+func TestWindowStaysCountedWhileAdmitWaits(t *testing.T) {
+	each(t, func(w *world) {
+		timeout := time.Duration(rig.Scaled(500, 5000)) * time.Millisecond
+		server, _, p := w.pair(func(c *config.Config) { c.KeepaliveTimeout = timeout })
+		server.Handle(opTest, ignore, msgr.Admit(func(context.Context, *msgr.Request, int) error {
+			time.Sleep(2 * timeout)
+			return atLeast("bytes lent", server.Lent(msgr.Main), 900<<10)
+		}))
+		_, err := p.Call(w.ctx, msgr.Message{Type: opTest, Data: make([]byte, 1<<20)})
+		w.must(err)
+	}, once)
+}
+
 func TestControlLaneAnswersWhileDataIsStuck(t *testing.T) {
 	each(t, func(w *world) {
 		server, _, p := w.pair(func(c *config.Config) { c.WindowBytes, c.SendQueue = 2*config.MiB, config.MiB })

@@ -50,7 +50,7 @@ func (m *Messenger) Handle(t Type, h Handler, opts ...HandlerOption) {
 
 // HandleFast is Handle for a handler that runs on the session's reader, in order, with no hand-over
 // and no allocation. It must not block, and it only borrows ctx, the request and its slices until
-// it returns. It may Reply and Send, but not Call.
+// it returns. It may Reply and Send, but with that ctx Call and Start fail.
 func (m *Messenger) HandleFast(t Type, h Handler, opts ...HandlerOption) {
 	m.register(t, &handler{serve: h, fast: true}, opts)
 }
@@ -95,7 +95,21 @@ func (r *Request) Peer() *Peer { return r.link.session.peer }
 func (r *Request) IsCall() bool { return r.isCall }
 
 // Certificate is the sender's verified certificate, or nil without TLS.
-func (r *Request) Certificate() *x509.Certificate { return r.link.stream.PeerCertificate() }
+func (r *Request) Certificate() *x509.Certificate {
+	cfg := r.link.session.m.cfg.TLS
+	if _, self := r.link.stream.(pipe); self && cfg != nil && len(cfg.Certificates) > 0 {
+		return cfg.Certificates[0].Leaf
+	}
+	return r.link.stream.PeerCertificate()
+}
+
+// Release returns a lent Buffer early. It is never needed, and harmless to repeat.
+func (r *Request) Release() {
+	if r.buffer != nil {
+		r.buffer.Release()
+		r.buffer, r.Buffer, r.Data = nil, nil, nil
+	}
+}
 
 var errAnswered = errors.New("the call is already answered")
 
@@ -109,8 +123,7 @@ func (r *Request) Reply(msg Message) error {
 		return notDelivered(errAnswered)
 	}
 	err := r.answer(&msg, wire.KindReply, r.callID)
-	r.answered = err == nil
-	if errors.Is(err, ErrTooLarge) { // the caller must not take an empty reply for the answer
+	if r.answered = true; err != nil { // the caller must not take an empty reply for the answer
 		r.fail(wire.FailureHandler, "its reply: "+err.Error())
 	}
 	return err
@@ -118,6 +131,9 @@ func (r *Request) Reply(msg Message) error {
 
 func (r *Request) fail(failure wire.Failure, text string) {
 	r.answered = true
+	if failure == wire.FailureHandler && r.ctx.abandoned() {
+		failure = wire.FailureExpired // so that the caller's error is the same whichever side notices first
+	}
 	msg := Message{Type: Type(failure), Front: []byte(text[:min(len(text), maxFailureText)])}
 	_ = r.answer(&msg, wire.KindFailure, r.callID) // fails only once the caller no longer waits
 }

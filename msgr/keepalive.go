@@ -21,6 +21,7 @@ const (
 type liveness struct {
 	heard, spoke bool // since the last tick
 	silent, mute int  // ticks in a row without either
+	body         int  // the size of the request that is being read piece by piece
 	age          int
 	probeAt      int // the age at which to look for a faster stream
 	probeGap     int
@@ -117,7 +118,14 @@ func (s *session) tidy() {
 		s.diverted.waiting.shrink()
 	}
 	// A peer that neither uses its window nor gives it back must not keep it from the others.
-	if w := &s.window; a.receiveIdle >= ticksPerTimeout && w.wanted.within(w.granted) {
+	allowed := ticksPerTimeout
+	if l := s.link; l != nil && l.body > 0 {
+		allowed += l.body / pullPerTick
+		if l.patience.Load() == 0 { // it is Admit that the body waits for
+			a.receiveIdle = 0
+		}
+	}
+	if w := &s.window; a.receiveIdle >= allowed && w.wanted.within(w.granted) {
 		s.settleWindow()
 	}
 }
@@ -185,22 +193,24 @@ func (s *session) ping(ctx context.Context) (time.Duration, error) {
 	return took, nil
 }
 
-// barrier waits for the answer to a keepalive that is written after all that is queued now. If the
-// session ends first, nothing more can be waited for, and Peer.lost has any loss.
+// barrier waits for the answer to a keepalive that is written after all that is queued now.
 func (s *session) barrier(ctx context.Context) error {
 	s.mu.Lock()
-	settled := s.out.empty() && !s.ceph
-	s.mu.Unlock()
-	if settled {
+	defer s.mu.Unlock()
+	if s.out.empty() && !s.ceph {
 		return nil
 	}
+	lost := s.lost
+	s.mu.Unlock()
 	err := s.roundTrip(ctx, func(c *Call) {
 		s.encodeSmall(&Message{Priority: s.out.queued.lowest()}, nil, &envelope{kind: wire.KindBarrier, id: c.id}, nil)
 	})
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ended != nil && !s.ceph {
-		return nil
+	switch {
+	case s.lost != lost:
+		return *s.lost
+	case s.ended != nil && !s.ceph:
+		return nil // with everything acknowledged
 	}
 	return err
 }

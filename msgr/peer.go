@@ -148,7 +148,8 @@ func (p *Peer) Ping(ctx context.Context, lane Lane) (time.Duration, error) {
 }
 
 // Flush waits until the peer has received every message sent before, on all lanes. Received does
-// not mean handled. It fails with ErrUnknown if one-way messages were dropped since the last Flush.
+// not mean handled. It fails with ErrUnknown if one-way messages are dropped meanwhile, or were
+// since the last Flush by any goroutine. Those on the Control lane do not count.
 func (p *Peer) Flush(ctx context.Context) error {
 	if onReader(ctx) != nil {
 		return unknown(ErrWouldBlock)
@@ -159,7 +160,7 @@ func (p *Peer) Flush(ctx context.Context) error {
 		err = cmp.Or(err, s.barrier(ctx))
 	}
 	for _, p := range []*Peer{current, p} {
-		if lost := p.lost.Swap(nil); lost != nil {
+		if lost := p.lost.Swap(nil); lost != nil && !errors.Is(err, *lost) {
 			err = errors.Join(*lost, err)
 		}
 	}

@@ -154,7 +154,7 @@ func readError(err error) error {
 // space returns where the next read goes, with room for the rest of the frame at r.pos.
 func (r *reader) space() []byte {
 	rest, size := r.buf[r.pos:r.end], r.readSize
-	for len(rest) >= wire.PreambleSize && size < r.preamble.FrameSize {
+	for len(rest) >= wire.PreambleSize && size < min(r.preamble.FrameSize, largeRead) {
 		size = nextReadSize(size)
 	}
 	if size != len(r.buf) {
@@ -243,7 +243,7 @@ func (r *reader) commit() {
 	if a.messages == 0 {
 		return
 	}
-	s.inSeq = r.seq
+	s.inSeq, l.body = r.seq, 0
 	s.burst.streak = 0
 	if l.unacked += a.bytes; l.unacked >= ackEvery || r.ackNow || s.ceph {
 		l.ackDue, r.ackNow = true, false

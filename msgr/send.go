@@ -28,6 +28,7 @@ type envelope struct {
 	kind    wire.Kind
 	id      uint64
 	timeout uint32
+	level   int      // its priority, or exemptLevel
 	call    *Call    // gets its ID when the message is queued
 	request *Request // what is being answered
 	poll    *link    // set on return if the caller should read the reply itself
@@ -71,10 +72,10 @@ func (s *session) tailLimit() int { return min(maxTail, int(s.m.cfg.SendQueue)/4
 
 func (s *session) encodeSmall(msg *Message, data []byte, e *envelope, sums *wire.Sums) int {
 	var h wire.Header
-	level := s.header(&h, msg, e)
+	s.header(&h, msg, e)
 	p := &s.out.preamble
 	p.Message(wire.HeaderSize, len(msg.Front), len(msg.Middle), len(data))
-	frame := s.out.place(p.FrameSize, level, s.tailLimit())
+	frame := s.out.place(p.FrameSize, e.level, s.tailLimit())
 	n := p.PutHead(frame, &h, msg.Front, msg.Middle)
 	if p.Count > 1 {
 		n += copy(frame[n:], data)
@@ -83,18 +84,17 @@ func (s *session) encodeSmall(msg *Message, data []byte, e *envelope, sums *wire
 	return len(frame)
 }
 
-// header fills in h, and returns the queue that the message belongs in.
-func (s *session) header(h *wire.Header, msg *Message, e *envelope) (level int) {
+// header fills in h and e.level.
+func (s *session) header(h *wire.Header, msg *Message, e *envelope) {
 	priority := cmp.Or(msg.Priority, Normal)
 	h.ID, h.Kind, h.Timeout, h.Flags = e.id, e.kind, e.timeout, wire.FlagComplete
 	h.Type, h.Priority, h.Version, h.CompatVersion = uint16(msg.Type), uint16(priority), msg.Version, msg.CompatVersion
 	if s.ceph {
 		h.Version = max(h.Version, 1)
 	}
-	if e.exempt() {
-		return exemptLevel
+	if e.level = int(priority); e.exempt() {
+		e.level = exemptLevel
 	}
-	return int(priority)
 }
 
 // full reports whether a message has to wait for room. Replies have a share of their own, since
@@ -119,7 +119,7 @@ func (s *session) admitSend(ctx context.Context, e *envelope, payload int) error
 		if err := s.cannotSend(e, payload); err != nil {
 			return notDelivered(err)
 		}
-		if !s.full(e.exempt()) {
+		if !s.full(e.exempt()) || e.kind == wire.KindFailure { // small, and one for each call in the window
 			break
 		}
 		if fast := onReader(ctx); fast == s {
@@ -176,6 +176,9 @@ func (s *session) queued(e *envelope, size int) {
 	s.burst.unflushed += size
 	if s.stats.sent%sampleEvery == 0 && s.stats.queuedAt == 0 {
 		s.stats.queuedAt = s.m.now()
+	}
+	if s.credit.stalled && e.level > s.credit.stalledAt {
+		s.credit.reconsider()
 	}
 	l, r := s.link, e.request
 	switch {

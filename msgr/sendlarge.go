@@ -24,7 +24,7 @@ func (s *session) sendLarge(ctx context.Context, msg *Message, e *envelope, payl
 	}
 
 	var f largeFrame
-	level := f.begin(s, msg, e)
+	f.begin(s, msg, e)
 	pipelined := len(f.data) > 2*pieceSize
 	if !pipelined {
 		f.fill(nil)
@@ -51,7 +51,7 @@ func (s *session) sendLarge(ctx context.Context, msg *Message, e *envelope, payl
 		}
 		return notDelivered(cmp.Or(s.ended, ErrPeerRestarted))
 	}
-	s.out.enqueue(f.chunk, f.frame, level)
+	s.out.enqueue(f.chunk, f.frame, e.level)
 	if !pipelined {
 		s.queued(e, payload)
 		return nil
@@ -93,10 +93,10 @@ type largeFrame struct {
 	checksummed int
 }
 
-// begin encodes all that comes before the data, and returns the queue that the frame belongs in.
-func (f *largeFrame) begin(s *session, msg *Message, e *envelope) (level int) {
+// begin encodes all that comes before the data.
+func (f *largeFrame) begin(s *session, msg *Message, e *envelope) {
 	var h wire.Header
-	level = s.header(&h, msg, e)
+	s.header(&h, msg, e)
 	data, headerSize := msg.body(), wire.HeaderSize
 	byReference := msg.Buffer != nil && len(data) >= minReference
 	f.sums = wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum}
@@ -122,7 +122,6 @@ func (f *largeFrame) begin(s *session, msg *Message, e *envelope) (level int) {
 	f.frame = f.chunk.mem[:size]
 	f.chunk.preamble.Message(headerSize, len(msg.Front), len(msg.Middle), len(data))
 	f.filled = f.chunk.preamble.PutHead(f.frame, &h, msg.Front, msg.Middle)
-	return level
 }
 
 // fill copies the data and ends the frame. If given a stream, it offers that each piece, and

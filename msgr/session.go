@@ -47,8 +47,9 @@ type session struct {
 	kicked   bool // the writer goroutine has been woken, and has yet to look
 	waiting  int  // senders that wait for room
 	burst    burst
-	peerMax  int  // the peer's MaxMessage, or ours while that is smaller or not known
-	peerGone bool // the peer is draining
+	peerMax  int    // the peer's MaxMessage, or ours while that is smaller or not known
+	lost     *error // the latest loss
+	peerGone bool   // the peer has said on this link that it is draining
 
 	inSeq    uint64
 	window   receiveWindow
@@ -212,7 +213,7 @@ func (s *session) unlink(why error, farewell []byte) {
 	if l == nil {
 		return
 	}
-	s.link, s.lastErr, s.kicked = nil, why, false
+	s.link, s.lastErr, s.kicked, s.peerGone = nil, why, false, false
 	s.activity.unlinked = 0
 	s.forgetDemand()
 	l.close(farewell)
@@ -289,7 +290,7 @@ func (s *session) forgetPeer(why error, queuedToo bool) int {
 	for _, ctx := range s.serving {
 		ctx.cancel()
 	}
-	s.serving, s.inSeq, s.peerGone = nil, 0, false
+	s.serving, s.inSeq = nil, 0
 	s.credit = sendWindow{}
 	s.window.reset()
 	if dropped > 0 {
@@ -301,8 +302,11 @@ func (s *session) forgetPeer(why error, queuedToo bool) int {
 // lose records dropped one-way messages for the next Flush.
 func (s *session) lose(count int, why error) {
 	s.stats.dropped += int64(count)
-	lost := fmt.Errorf("%d messages to %v may not have arrived: %w", count, s.peer, why)
-	s.peer.lost.CompareAndSwap(nil, &lost)
+	if s.lane != Control { // where that is the design
+		lost := fmt.Errorf("%d messages to %v may not have arrived: %w", count, s.peer, why)
+		s.lost = &lost
+		s.peer.lost.CompareAndSwap(nil, s.lost)
+	}
 }
 
 // acknowledge takes the peer's word that it has every frame up to seq.

@@ -294,6 +294,21 @@ func TestDeadServer(t *testing.T) {
 	}, plain)
 }
 
+func TestEveryFlushInProgressHearsOfALoss(t *testing.T) {
+	each(t, func(w *world) {
+		p := w.client().Peer(w.deadAddr())
+		w.note(p, 1)
+		results := make(chan error, 2)
+		for range 2 {
+			go func() { results <- p.Flush(w.ctx) }()
+		}
+		w.expectSession(p, "flushing", func(s msgr.SessionInfo) bool { return s.Calls == 2 })
+		p.MarkDown()
+		w.fails(receive(w, results), msgr.ErrUnknown, msgr.ErrMarkedDown)
+		w.fails(receive(w, results), msgr.ErrUnknown, msgr.ErrMarkedDown)
+	}, once)
+}
+
 func TestRequiredFeatures(t *testing.T) {
 	each(t, func(w *world) {
 		for _, serverRequires := range []bool{true, false} {

@@ -36,8 +36,12 @@ type sendWindow struct {
 	burned       int64  // the part of spent.bytes that was given back unused
 	wanted       amount // the limit that the first queued message needs
 	stalled      bool   // until the next grant
+	stalledAt    int    // the priority of that message
 	demandDue    bool
 }
+
+// reconsider withdraws the demand, since another message may be first now.
+func (w *sendWindow) reconsider() { w.stalled, w.wanted, w.demandDue = false, amount{}, true }
 
 func (w *sendWindow) fits(cost int64) bool {
 	return w.spent.bytes+cost <= w.limit.bytes && w.spent.messages < w.limit.messages
@@ -107,9 +111,8 @@ func (s *session) onDemand(words [3]uint64) error {
 		w.wanted = amount{}
 		return violation("a demand for a message of %d bytes", size-overhead)
 	}
-	if w.idle = burned > 0 && w.wanted.within(w.granted); w.idle {
-		s.renew()
-	}
+	w.idle = burned > 0 && w.wanted.within(w.granted)
+	s.renew()
 	return nil
 }
 
@@ -129,7 +132,9 @@ func (s *session) renew() {
 		return
 	}
 	if s.full(true) {
-		return // a peer that does not take its replies gets no room for more calls
+		// A peer that does not take its replies gets no room for more calls, and no place in line.
+		s.m.budgets[s.lane].writeOff(&w.account, w.open())
+		return
 	}
 	before, open, need := w.granted, w.open(), int64(0)
 	if w.wanted.bytes > w.granted.bytes {

@@ -143,6 +143,7 @@ func (s *session) sealRun(l *link, r *run, budget int) (n, skip int) {
 			return n, size
 		}
 		if !r.exempt && !s.ceph && !s.spend(cost(payload)) {
+			s.credit.stalledAt = int(frame.Priority())
 			break
 		}
 		if c != nil {

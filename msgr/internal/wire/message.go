@@ -26,13 +26,14 @@ const (
 // Failure says why a call has no ordinary reply.
 type Failure uint16
 
-// The failures. After the first, the handler has not run.
+// The failures. Only with the first and the last has the handler run.
 const (
 	FailureHandler Failure = iota
 	FailureNoHandler
 	FailureShuttingDown
 	FailureTooLarge
 	FailureNotAdmitted
+	FailureExpired
 )
 
 // Flags of a header.
@@ -134,6 +135,9 @@ func (e Encoded) Seq() uint64 { return le.Uint64(e[PreambleSize:]) }
 
 // ID is the header's ID.
 func (e Encoded) ID() uint64 { return le.Uint64(e[PreambleSize+8:]) }
+
+// Priority is the header's Priority.
+func (e Encoded) Priority() uint16 { return le.Uint16(e[PreambleSize+18:]) }
 
 // Kind is the header's Kind.
 func (e Encoded) Kind() Kind { return Kind(le.Uint16(e[PreambleSize+39:])) }
