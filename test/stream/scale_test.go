@@ -117,7 +117,7 @@ func TestRoomFollowsDemand(t *testing.T) {
 		e := n.Start(t, func(c *config.Config) { c.MemoryBudget = budget })
 		data := rig.Bytes(7, 512<<10)
 		var first, firstPeer *rdma.Conn
-		// Together these want more than their share, so the last grows only if the idle shrink.
+		// Together these want more than there is, so the idle ones are asked for theirs.
 		for i := range 5 {
 			client, server := e.Connect(t)
 			if i == 0 {
@@ -133,9 +133,12 @@ func TestRoomFollowsDemand(t *testing.T) {
 				return nil
 			})
 		}
-		if room := first.Info().ReceiveRoom; room != verbs.MinRoom {
-			t.Errorf("the idle stream still has %d bytes of room", room)
-		}
+		rig.Eventually(t, func() error {
+			if room := first.Info().ReceiveRoom; room != verbs.MinRoom {
+				return fmt.Errorf("the idle stream still has %d bytes of room", room)
+			}
+			return nil
+		})
 		// It goes on granting, even for a reader that never sleeps, and a writer that never does.
 		for range 100 {
 			rig.Eventually(t, func() error {

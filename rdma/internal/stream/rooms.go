@@ -14,11 +14,11 @@ import (
 
 // Rooms shares out the receive room that streams may hold above their floors.
 type Rooms struct {
-	limit    int
-	count    atomic.Int64 // len(grown)
-	sweeping atomic.Bool
-	sweeps   sync.WaitGroup
-	closed   chan struct{}
+	limit     int
+	count     atomic.Int64 // len(grown)
+	sweepsDue atomic.Int32
+	sweeps    sync.WaitGroup
+	closed    chan struct{}
 
 	mu    sync.Mutex // guards what follows
 	used  int
@@ -70,14 +70,17 @@ func (r *Rooms) moveLocked(s *Stream, from, to int) {
 // Growing again takes a fraction of a millisecond, so streams that take turns must not look idle.
 const sweepGap = 250 * time.Millisecond
 
+// sweepsPerRecall is a sweep that notes where each stream stands, one that finds it unmoved, and the
+// end of the gap that the request came in.
+const sweepsPerRecall = 3
+
 // Recall asks the peers of idle streams, in the background, for their credit.
 func (r *Rooms) Recall() {
-	if r.sweeping.Load() || r.count.Load() == 0 || !r.sweeping.CompareAndSwap(false, true) {
+	if r.sweepsDue.Load() == sweepsPerRecall || r.count.Load() == 0 || r.sweepsDue.Swap(sweepsPerRecall) > 0 {
 		return
 	}
 	r.sweeps.Go(func() {
-		defer r.sweeping.Store(false)
-		for range 2 {
+		for more := true; more; more = r.sweepsDue.Add(-1) > 0 {
 			r.sweep()
 			socket.Await(r.closed, sweepGap)
 		}
