@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/rdmamsgr/rdmamsgr/internal/spin"
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/qp"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
@@ -39,7 +40,7 @@ type Shard struct {
 	ticking   bool // a deadline will
 	expected  bool // a waiter left with what it wanted, and is likely to be back
 	lease     lease
-	spin      spinPolicy
+	spin      spin.Policy
 	counts    shardCounts
 
 	choresMu sync.Mutex

@@ -54,7 +54,7 @@ func (s *Shard) handOver(mustArm bool) {
 	s.expected = !mustArm && (s.expected || s.awake.Load() > 0)
 	switch {
 	case s.armed || s.broken:
-	case !s.expected || !s.spin.pays() || !s.lease.trusted(s):
+	case !s.expected || !s.spin.Pays() || !s.lease.trusted(s):
 		s.arm()
 	case !s.ticking:
 		s.ticking = true

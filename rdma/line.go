@@ -85,6 +85,9 @@ func (l *line) onTCP(how choice, ceph bool) (*Conn, error) {
 	how.transport = config.TCP
 	c := l.newConn(how, l.carrier)
 	c.ceph = ceph
+	if !l.stack.cfg.NoSpin {
+		l.tcp.PollWith(l.stack.spinner)
+	}
 	if err := l.stack.admit(l, c); err != nil {
 		return nil, err
 	}

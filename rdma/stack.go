@@ -28,6 +28,7 @@ type Stack struct {
 	security *security // nil without TLS
 	*memory
 	devices devices
+	spinner *socket.Spinner
 
 	// running counts every socket, connection and listener until it has given everything back.
 	running sync.WaitGroup
@@ -55,7 +56,7 @@ func Open(cfg config.Config, opts ...Option) (*Stack, error) {
 		return nil, err
 	}
 	s := &Stack{
-		cfg: cfg, metrics: perf.NewSet(), greeting: greetingFor(&cfg),
+		cfg: cfg, metrics: perf.NewSet(), greeting: greetingFor(&cfg), spinner: socket.NewSpinner(),
 		listeners: make(map[*Listener]struct{}), sockets: make(map[*socket.TCP]bool), conns: make(map[*Conn]struct{}),
 	}
 	s.devices.stack = s

@@ -18,6 +18,7 @@ type TCP struct {
 	*net.TCPConn
 	raw     syscall.RawConn
 	done    func()
+	polled  *spinRead // nil if reads never poll
 	closed  atomic.Bool
 	aborted chan struct{} // ends the lingering
 	abort   sync.Once
@@ -80,7 +81,15 @@ func state(fd uintptr) uint8 {
 }
 
 func (t *TCP) Read(p []byte) (int, error) {
-	n, err := t.TCPConn.Read(p)
+	var (
+		n   int
+		err error
+	)
+	if t.polled != nil && len(p) > 0 {
+		n, err = t.readPolling(p)
+	} else {
+		n, err = t.TCPConn.Read(p)
+	}
 	if err == io.EOF {
 		return n, t.endOfStream()
 	}
