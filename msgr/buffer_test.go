@@ -79,7 +79,7 @@ func TestBuffersAndSlicesMix(t *testing.T) {
 		server, client, p := w.pair(debugBuffers)
 		server.Handle(opTest, echo, msgr.Borrow())
 		server.HandleFast(opTest+1, echo, msgr.Borrow())
-		for _, size := range []int{1, 4096, 32<<10 - 1, 32 << 10, 200<<10 + 1} {
+		for _, size := range []int{1, 4096, 64<<10 - 1, 64 << 10, 200<<10 + 1} {
 			data := rig.Bytes(7, size)
 			body := client.buffer(data)
 			for _, op := range []msgr.Type{opEcho, opFastEcho, opTest, opTest + 1} {

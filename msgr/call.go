@@ -158,11 +158,19 @@ const maxPollingCalls = 4
 // pollable returns the link on which c's goroutine should look for its own reply. If there is none,
 // that goroutine is about to park.
 func (s *session) pollable(c *Call) *link {
-	if l := s.link; l != nil && l.direct != nil && c.sent && !c.async && !s.writing && !s.out.unwritten() && s.calls.pending <= maxPollingCalls {
-		return l
+	if l := s.link; l != nil && c.sent && !c.async && !s.writing && !s.out.unwritten() {
+		if l.direct != nil && max(s.calls.pending, int(s.asleep.Load())) <= maxPollingCalls || s.calls.pending == 1 && l.lease.active.Load() {
+			return l
+		}
 	}
-	s.calls.park(c)
+	s.park(c)
 	return nil
+}
+
+// park leaves c's answer to the reader goroutine.
+func (s *session) park(c *Call) {
+	s.calls.park(c)
+	s.link.recallReader()
 }
 
 // await waits for the end of a blocking call.
@@ -175,9 +183,11 @@ func (s *session) await(ctx context.Context, c *Call, poll *link) error {
 			return c.err
 		}
 		s.mu.Lock()
-		s.calls.park(c)
+		s.park(c)
 		s.mu.Unlock()
 	}
+	s.asleep.Add(1)
+	defer s.asleep.Add(-1)
 	if cancelled := ctx.Done(); cancelled != nil {
 		select {
 		case <-c.done:
@@ -199,7 +209,7 @@ func (r *reader) pollFor(c *Call) {
 	var err error
 	r.caller = c
 	for polls := 0; polls < maxPolls && err == nil && !c.finished && len(c.done) == 0 && !l.closed.Load(); polls++ {
-		n, _ := l.direct.PollRead(r.space()) // the reader goroutine meets an error again
+		n := l.readAsCaller(r.space())
 		if n == 0 {
 			break
 		}
@@ -209,11 +219,18 @@ func (r *reader) pollFor(c *Call) {
 	r.caller = nil
 	yield := r.yield
 	r.yield = false
-	if err != nil {
+	switch {
+	case err == nil:
+		l.role.Unlock()
+	case l.direct == nil:
+		if err != errNotAReply {
+			r.err = err
+		}
+		l.recallReader()
+		l.role.Unlock()
+	default:
 		l.session.m.tasks.start(func() { r.takeOver(err) })
 		yield = true
-	} else {
-		l.role.Unlock()
 	}
 	if yield && c.finished {
 		runtime.Gosched()

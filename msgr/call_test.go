@@ -38,6 +38,49 @@ func TestManyCallersBothWays(t *testing.T) {
 	})
 }
 
+// In a run of lone calls the caller reads for itself. Whatever ends the run must still get through.
+func TestRunOfCallsIsInterrupted(t *testing.T) {
+	each(t, func(w *world) {
+		server, client, p := w.pair()
+		w.note(p, 0)
+		server.expectNotes(0)
+		back, large := server.lastSender(), msgr.Message{Type: opFastEcho, Data: rig.Bytes(17, 8<<20)}
+		server.Handle(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			_, err := back.Call(ctx, msgr.Message{Type: opFastEcho})
+			return err
+		})
+		blocked := w.gate()
+		defer blocked.open()
+		server.Handle(opTest+1, blocked.handler)
+		for _, interrupt := range []func(){
+			func() { w.roundTrip(back) },
+			func() {
+				_, err := p.Call(w.ctx, msgr.Message{Type: opTest})
+				w.must(err)
+			},
+			func() {
+				server.HandleFast(opTest, func(_ context.Context, r *msgr.Request) error { return r.Reply(large) })
+				reply, err := p.Call(w.ctx, msgr.Message{Type: opTest})
+				w.must(errors.Join(err, sameContents(reply, large)))
+			},
+			func() {
+				ctx, cancel := context.WithCancel(w.ctx)
+				defer time.AfterFunc(5*time.Millisecond, cancel).Stop()
+				if _, err := p.Call(ctx, msgr.Message{Type: opTest + 1}); !errors.Is(err, context.Canceled) {
+					w.Fatal(err)
+				}
+			},
+		} {
+			for range 200 {
+				_, err := p.Call(w.ctx, msgr.Message{Type: opFastEcho})
+				w.must(err)
+			}
+			interrupt()
+		}
+		client.expect(perf.ConnectionsCreated, 1)
+	}, plain)
+}
+
 func TestAsynchronousCalls(t *testing.T) {
 	each(t, func(w *world) {
 		server, _, p := w.pair()

@@ -52,11 +52,12 @@ type link struct {
 	// role is held by whoever decodes: the reader goroutine, or a caller that awaits its reply.
 	role   sync.Mutex
 	reader reader
+	lease  lease
 
-	// patience is not zero while the role's holder waits for the rest of a frame. It is how many
+	// patience is not zero while the role's holder waits for the stream. It is how many
 	// ticks that may take on top of the usual.
 	patience atomic.Int64
-	progress atomic.Bool // some of that frame has come since the last tick
+	progress atomic.Bool // such a wait has ended since the last tick
 
 	// Guarded by session.mu.
 	control    []byte // frames other than messages, to be written after those sealed
@@ -85,6 +86,7 @@ func (s *session) attach(h *handshake) {
 	}
 	l.ctx, l.cancel = context.WithCancel(s.m.ctx)
 	l.reader.init(l, h.unread())
+	l.initLease()
 	s.link, s.failing, s.refusal = l, false, nil
 	if h.peer != nil {
 		s.peerMax = min(int(s.m.cfg.MaxMessage), int(h.peer.MaxMessage))
@@ -146,6 +148,7 @@ func (l *link) close(farewell []byte) {
 	l.farewell = farewell
 	l.closed.Store(true)
 	l.cancel()
+	l.recallReader()
 	if farewell == nil {
 		l.stream.Abort()
 	} else {

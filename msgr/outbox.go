@@ -35,7 +35,9 @@ func (r *run) frameAt(offset int) (frame wire.Encoded, size, payload int) {
 
 // outbox is all that a session has yet to send or may have to send again. session.mu guards it.
 type outbox struct {
-	pool     *chunkPool
+	pool      *chunkPool // fixed
+	tailLimit int        // fixed: the largest tail chunk
+
 	preamble wire.PreambleCache
 	tail     *chunk // takes the next small frame
 	tailEnd  *run   // the queued run that ends where tail is used up to, if known
@@ -64,7 +66,7 @@ func (o *outbox) unsealed() bool  { return o.exempt.len() > 0 || o.queued.top() 
 func (o *outbox) empty() bool     { return o.log.len() == 0 && !o.unsealed() }
 
 // place queues size bytes of the tail chunk, and returns them to be filled in.
-func (o *outbox) place(size, level, tailLimit int) []byte {
+func (o *outbox) place(size, level int) []byte {
 	c := o.tail
 	if c != nil && c.refs == 0 {
 		c.used = 0 // still in the cache
@@ -72,7 +74,7 @@ func (o *outbox) place(size, level, tailLimit int) []byte {
 	if c == nil || len(c.mem)-c.used < size {
 		want := 2 * size
 		if c != nil {
-			want = max(want, min(2*len(c.mem), tailLimit))
+			want = max(want, min(2*len(c.mem), o.tailLimit))
 		}
 		o.dropTail()
 		c = o.pool.get(want)

@@ -16,7 +16,7 @@ const (
 	// maxControlPayload bounds frames other than messages, once the handshake is over.
 	maxControlPayload = 256
 	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
-	ackEvery = 512 << 10
+	ackEvery = 1 << 20
 	// maxEmptyWakes is how often the reader may wake to nothing before it blocks in Read instead.
 	maxEmptyWakes = 64
 )
@@ -80,9 +80,10 @@ func (l *link) readAll() {
 	for emptyWakes := 0; err == nil; {
 		n := 0
 		switch {
-		case l.direct == nil:
-			n, err = r.readBlocking()
-		case emptyWakes == maxEmptyWakes:
+		case l.direct == nil && l.leaseIfDue(spin):
+			spin, err = r.batch() // what a caller read and could not handle
+			continue
+		case l.direct == nil || emptyWakes == maxEmptyWakes:
 			n, err = r.readPart(r.space())
 		case spin:
 			n, err = r.poll()
@@ -130,17 +131,6 @@ func (r *reader) sleep() (int, error) {
 	if n == 0 && err == nil {
 		err = waitErr
 	}
-	return n, readError(err)
-}
-
-// readBlocking is for a stream on which no caller takes the role. Letting go of it shows the keeper
-// of time that the reader is not stuck in a handler.
-func (r *reader) readBlocking() (int, error) {
-	l, space := r.link, r.space()
-	r.yield = false
-	l.role.Unlock()
-	defer l.role.Lock()
-	n, err := l.stream.Read(space)
 	return n, readError(err)
 }
 

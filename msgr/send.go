@@ -11,7 +11,7 @@ import (
 
 const (
 	// minReference is the size from which a Buffer is sent by reference; a smaller one is copied.
-	minReference = 32 << 10
+	minReference = 64 << 10
 	// maxAttached is the largest payload that the receiver decodes within its read buffer.
 	maxAttached = 96 << 10
 	// pieceSize is how much of a large body is copied and checksummed while it is in the cache.
@@ -19,7 +19,7 @@ const (
 
 	// Messages that follow each other within burstGap are written in batches.
 	burstGap    = 2 * time.Microsecond
-	directBatch = 8 << 10
+	directBatch = 32 << 10
 	socketBatch = 64 << 10
 )
 
@@ -52,7 +52,7 @@ func (s *session) send(ctx context.Context, msg *Message, e *envelope) error {
 	}
 	data := msg.body()
 	payload := len(msg.Front) + len(msg.Middle) + len(data)
-	if payload > s.tailLimit()/4 {
+	if payload > s.out.tailLimit/4 {
 		return s.sendLarge(ctx, msg, e, payload)
 	}
 	sums := wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum.Add(data)}
@@ -68,14 +68,12 @@ func (s *session) send(ctx context.Context, msg *Message, e *envelope) error {
 	return nil
 }
 
-func (s *session) tailLimit() int { return min(maxTail, int(s.m.cfg.SendQueue)/4) }
-
 func (s *session) encodeSmall(msg *Message, data []byte, e *envelope, sums *wire.Sums) int {
 	var h wire.Header
 	s.header(&h, msg, e)
 	p := &s.out.preamble
 	p.Message(wire.HeaderSize, len(msg.Front), len(msg.Middle), len(data))
-	frame := s.out.place(p.FrameSize, e.level, s.tailLimit())
+	frame := s.out.place(p.FrameSize, e.level)
 	n := p.PutHead(frame, &h, msg.Front, msg.Middle)
 	if p.Count > 1 {
 		n += copy(frame[n:], data)
@@ -187,21 +185,40 @@ func (s *session) queued(e *envelope, size int) {
 	case s.writing, s.credit.stalled && !e.exempt():
 		// Whoever is writing, or receives the next grant, goes on with it.
 	case r != nil && r.onReader:
-		if !r.link.reader.more() || s.burst.unflushed >= l.batchSize() {
-			s.flush()
-		} // otherwise the reader writes at the end of its batch
-	case l.direct != nil && (e.exempt() || e.call != nil && !e.call.async):
-		s.flush()
-	case s.kicked:
-		if s.burst.unflushed >= l.batchSize() {
+		if r.link.reader.more() {
+			s.flushIfFull(l) // the reader writes the rest at the end of its batch
+		} else {
 			s.flush()
 		}
-	case l.direct == nil && (e.call != nil && s.calls.pending > 1 || r != nil && s.parallel.workers > 1):
-		s.kick() // others are about to send too, and can share the system call
+	case s.othersWillSend(l, e):
+		s.kick()
+		s.flushIfFull(l)
+	case e.exempt() || e.call != nil && !e.call.async:
+		s.flush()
+	case s.kicked:
+		s.flushIfFull(l)
 	default:
 		s.flushUnlessBurst()
 	}
-	s.expectReply(e)
+	if e.call != nil {
+		s.expectReply(e)
+	} else {
+		l.recallReader() // the peer may answer with a message of its own
+	}
+}
+
+// othersWillSend reports whether other goroutines are about to queue messages that can share a write.
+func (s *session) othersWillSend(l *link, e *envelope) bool {
+	if l.direct != nil { // a write is cheap, so only callers that are known to be waking count
+		return e.call != nil && int(s.asleep.Load()) > s.calls.parked+1
+	}
+	return e.call != nil && s.calls.pending > 1 || e.request != nil && s.parallel.workers > 1
+}
+
+func (s *session) flushIfFull(l *link) {
+	if s.burst.unflushed >= l.batchSize() {
+		s.flush()
+	}
 }
 
 func (s *session) expectReply(e *envelope) {

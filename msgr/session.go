@@ -33,6 +33,8 @@ type session struct {
 	// divert is set while fast handlers have filled the send queue. Their messages then go to a
 	// goroutine that can wait for room, and so count against the window. Written under mu.
 	divert atomic.Bool
+	// asleep counts the callers that have parked and not yet run again, answered or not.
+	asleep atomic.Int32
 
 	mu sync.Mutex // guards the rest
 	negotiation
@@ -105,7 +107,7 @@ func newSession(p *Peer, lane Lane) *session {
 	s.policy.Lossy = lane == Control || m.cfg.Lossy || p.key.kind == peerCeph
 	s.clientCookie = randomID()
 	s.peerMax = int(m.cfg.MaxMessage)
-	s.out.pool = &m.chunks
+	s.out.pool, s.out.tailLimit = &m.chunks, min(maxTail, int(m.cfg.SendQueue)/4)
 	s.ordered.limit, s.diverted.limit, s.parallel.limit = 1, 1, m.cfg.MaxHandlers
 	return s
 }
@@ -116,6 +118,7 @@ func (s *session) wait(ctx context.Context) error {
 		s.changed = make(chan struct{})
 	}
 	changed := s.changed
+	s.link.recallReader()
 	s.mu.Unlock()
 	defer s.mu.Lock()
 	select {

@@ -140,10 +140,11 @@ func (s *session) settled(handlersToo bool) bool {
 	if !handlersToo {
 		return true
 	}
-	if !l.role.TryLock() { // a fast handler may be running
+	if l.role.TryLock() {
+		l.role.Unlock()
+	} else if l.patience.Load() == 0 || l.body > 0 { // a fast handler may be running, or about to
 		return false
 	}
-	l.role.Unlock()
 	l.drained = s.quiet()
 	return l.drained
 }

@@ -125,6 +125,7 @@ func (s *session) seal(l *link) {
 
 // sealRun seals the first n bytes of r. The skip bytes after them are a frame that is not to be sent.
 func (s *session) sealRun(l *link, r *run, budget int) (n, skip int) {
+	ack := s.inSeq
 	for n < len(r.frames) && n < budget {
 		frame, size, payload := r.frameAt(n)
 		var c *Call
@@ -150,7 +151,8 @@ func (s *session) sealRun(l *link, r *run, budget int) (n, skip int) {
 			c.sent = true
 		}
 		s.out.seq++
-		frame.Seal(s.out.seq, s.inSeq)
+		frame.Seal(s.out.seq, ack)
+		ack = 0
 		n += size
 	}
 	return n, 0
@@ -200,8 +202,8 @@ func (l *link) writeAll() {
 			l.sayFarewell()
 			return
 		}
-		if l.direct == nil {
-			runtime.Gosched() // goroutines that are about to send add to this system call
+		if l.direct == nil || s.asleep.Load() > 1 {
+			runtime.Gosched() // goroutines that are about to send add to this write
 		}
 		s.mu.Lock()
 		err := w.drain(l)

@@ -104,6 +104,7 @@ func (c *PreambleCache) PutHead(frame []byte, h *Header, front, middle []byte) i
 	le.PutUint16(b[20:], h.Version)
 	le.PutUint32(b[22:], h.Timeout)
 	le.PutUint16(b[26:], h.DataOffset)
+	le.PutUint64(b[28:], 0)
 	b[36] = h.Flags
 	le.PutUint16(b[37:], h.CompatVersion)
 	le.PutUint16(b[39:], uint16(h.Kind))
@@ -145,7 +146,9 @@ func (e Encoded) Kind() Kind { return Kind(le.Uint16(e[PreambleSize+39:])) }
 // Seal completes the header with what is known only when the message is written.
 func (e Encoded) Seal(seq, ack uint64) {
 	b, size := e[PreambleSize:], e[2]
-	le.PutUint64(b[28:], ack)
+	if ack != 0 { // this unaligned store stalls the checksum, so most of a batch does without
+		le.PutUint64(b[28:], ack)
+	}
 	le.PutUint64(b, seq)
 	le.PutUint32(b[size:], uint32(EmptySum.Add(b[:size])))
 }
