@@ -201,7 +201,7 @@ func (s *session) await(ctx context.Context, c *Call, poll *link) error {
 }
 
 // maxPolls bounds what a caller reads for others.
-const maxPolls = 16
+const maxPolls = 64
 
 // pollFor reads on the caller's goroutine, for a bounded time, and gives up the role.
 func (r *reader) pollFor(c *Call) {

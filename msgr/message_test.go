@@ -42,7 +42,7 @@ func TestSendDeliversEveryField(t *testing.T) {
 
 // The sizes lie around each threshold of sending and receiving.
 func TestMessagesOfEverySizeAndShape(t *testing.T) {
-	sizes := []int{0, 1, 63, 934, 935, 4096, 16 << 10, 16<<10 + 1, 96 << 10, 96<<10 + 1, 128<<10 + 1, rig.Scaled(5<<20, 1<<20) + 7}
+	sizes := []int{0, 1, 63, 934, 935, 4096, 16 << 10, 16<<10 + 1, 96 << 10, 96<<10 + 1, 128<<10 + 1, 1 << 20, rig.Scaled(3<<20, 1<<20) + 7}
 	data := rig.Bytes(1, sizes[len(sizes)-1]+2)
 	each(t, func(w *world) {
 		_, _, p := w.pair()

@@ -13,6 +13,7 @@ const (
 	smallRead  = 1 << 10
 	mediumRead = 16 << 10
 	largeRead  = 128 << 10
+	replyRead  = maxAttachedReply + 256<<10 // only for a frame that needs it
 	// maxControlPayload bounds frames other than messages, once the handshake is over.
 	maxControlPayload = 256
 	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
@@ -27,8 +28,9 @@ var errNotAReply = errors.New("not a reply")
 
 // reader decodes a link's frames. All but its fixed fields belong to the holder of link.role.
 type reader struct {
-	link  *link  // fixed
-	epoch uint64 // fixed
+	link        *link  // fixed
+	epoch       uint64 // fixed
+	maxAttached int    // fixed
 
 	buf      []byte // small, or the memory of borrowed
 	pos, end int
@@ -67,6 +69,9 @@ type arrivals struct {
 func (r *reader) init(l *link, unread []byte) {
 	s := l.session
 	r.link, r.epoch, r.seq = l, s.epoch, s.inSeq
+	if r.maxAttached = maxAttachedReply; s.ceph {
+		r.maxAttached = maxAttached
+	}
 	r.buf, r.end, r.readSize = r.small[:], copy(r.small[:], unread), smallRead
 	r.plainCtx.Context, r.plainCtx.fast, r.plainCtx.plain = s.m.ctx, s, true
 	r.timedCtx.Context, r.timedCtx.fast = s.m.ctx, s
@@ -144,7 +149,7 @@ func readError(err error) error {
 // space returns where the next read goes, with room for the rest of the frame at r.pos.
 func (r *reader) space() []byte {
 	rest, size := r.buf[r.pos:r.end], r.readSize
-	for len(rest) >= wire.PreambleSize && size < min(r.preamble.FrameSize, largeRead) {
+	for len(rest) >= wire.PreambleSize && size < min(r.preamble.FrameSize, replyRead) {
 		size = nextReadSize(size)
 	}
 	if size != len(r.buf) {
@@ -156,10 +161,13 @@ func (r *reader) space() []byte {
 }
 
 func nextReadSize(size int) int {
-	if size == smallRead {
+	switch size {
+	case smallRead:
 		return mediumRead
+	case mediumRead:
+		return largeRead
 	}
-	return largeRead
+	return replyRead
 }
 
 // filled takes in n bytes that were read, and sizes the next read by them.
@@ -167,7 +175,7 @@ func (r *reader) filled(n int) {
 	r.end += n
 	r.readSize = len(r.buf)
 	if r.end == len(r.buf) {
-		r.readSize = nextReadSize(r.readSize)
+		r.readSize = min(nextReadSize(r.readSize), max(r.readSize, largeRead))
 	} else if r.end <= smallRead/2 {
 		r.readSize = smallRead
 	}
@@ -213,10 +221,9 @@ func (r *reader) batch() (spin bool, err error) {
 func (r *reader) publish() {
 	s := r.link.session
 	r.commit()
-	kicked := s.kicked
 	s.regrant()
 	s.flush()
-	r.yield = r.yield || s.kicked && !kicked
+	r.yield = r.yield || s.kicked
 }
 
 // commit tells the session what has arrived. It runs under session.mu.
@@ -262,7 +269,7 @@ func (r *reader) decode() error {
 		case err != nil:
 		case p.Tag != wire.TagMessage && (p.Count > 1 || p.Len[0] > maxControlPayload):
 			err = violation("a frame of %d bytes with tag %d", p.FrameSize, p.Tag)
-		case p.Tag == wire.TagMessage && (p.Len[0] != wire.HeaderSize || p.Payload() > maxAttached):
+		case p.Tag == wire.TagMessage && (p.Len[0] != wire.HeaderSize || p.Payload() > r.maxAttached):
 			err = r.detachedMessage()
 		case len(frame) < p.FrameSize:
 			return nil

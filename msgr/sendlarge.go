@@ -100,7 +100,11 @@ func (f *largeFrame) begin(s *session, msg *Message, e *envelope) {
 	data, headerSize := msg.body(), wire.HeaderSize
 	byReference := msg.Buffer != nil && len(data) >= minReference
 	f.sums = wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum}
-	if !s.ceph && (byReference || len(msg.Front)+len(msg.Middle)+len(data) > maxAttached) {
+	attached := maxAttached
+	if e.exempt() {
+		attached = maxAttachedReply
+	}
+	if !s.ceph && (byReference || len(msg.Front)+len(msg.Middle)+len(data) > attached) {
 		headerSize, h.EarlySum = wire.LongHeaderSize, f.sums[0].Add(msg.Middle)
 		if byReference {
 			h.Flags |= wire.FlagPooled
