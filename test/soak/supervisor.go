@@ -62,6 +62,7 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 	s.say("seed %d: %d nodes on %s for %v", o.seed, o.nodes, o.net, o.duration)
 	err = s.run()
 	if err != nil && ctx.Err() == nil {
+		err = cmp.Or(context.Cause(s.ctx), err) // the end of a node explains what failed after it
 		s.endAll(syscall.SIGQUIT)
 		return fmt.Errorf("seed %d: %w\n%s", o.seed, err, postMortem(log.Name()))
 	}
