@@ -112,13 +112,13 @@ func (r *reader) readBuffer(b *Buffer, announced bool) (sum wire.Sum, err error)
 	l := r.link
 	if announced && l.direct != nil && b.pooled != nil && !r.more() {
 		l.patience.Store(1 + int64(b.Len()/pullPerTick))
-		err = readError(l.stream.ReadBuffer(b.pooled))
+		sum = wire.EmptySum
+		err = readError(l.direct.ReadBuffer(b.pooled, func(piece []byte) { sum = sum.Add(piece) }))
 		l.progress.Store(true)
 		l.patience.Store(0)
 		if err != nil {
 			return 0, err
 		}
-		sum = wire.EmptySum.Add(b.Bytes())
 	} else if sum, err = r.readSummed(b.Bytes()); err != nil {
 		return 0, err
 	}

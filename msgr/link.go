@@ -23,7 +23,6 @@ type stream interface {
 	Writev(parts ...[]byte) (int, error)
 	TryWrite(p []byte) (int, error)
 	WriteBuffer(b *rdma.Buffer) error
-	ReadBuffer(b *rdma.Buffer) error
 	Discard(n int) error
 	Direct() *rdma.Direct
 	Transport() config.Transport

@@ -54,11 +54,6 @@ func (p pipe) WriteBuffer(b *rdma.Buffer) error {
 	return err
 }
 
-func (p pipe) ReadBuffer(b *rdma.Buffer) error {
-	_, err := io.ReadFull(p.Conn, b.Bytes())
-	return err
-}
-
 func (p pipe) Discard(n int) error {
 	_, err := io.CopyN(io.Discard, p.Conn, int64(n))
 	return err

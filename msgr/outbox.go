@@ -26,6 +26,19 @@ func (r *run) size() int {
 	return len(r.frames)
 }
 
+// from is what is left of the run after offset bytes, which never end inside its body.
+func (r *run) from(offset int) (head []byte, body *Buffer, tail []byte) {
+	body = r.chunk.body
+	if body == nil {
+		return r.frames[offset:], nil, nil
+	}
+	split := len(r.frames) - wire.EpilogueSize
+	if offset > split {
+		return nil, nil, r.frames[offset-body.Len():]
+	}
+	return r.frames[offset:split], body, r.frames[split:]
+}
+
 // frameAt returns the frame at an offset of r.frames, how much of r.frames it takes, and its payload.
 func (r *run) frameAt(offset int) (frame wire.Encoded, size, payload int) {
 	frame = r.frames[offset:]

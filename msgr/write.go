@@ -50,11 +50,20 @@ func (s *session) tryWrite(l *link) bool {
 		}
 		next, isLog := l.control, s.out.unwritten()
 		if isLog {
-			r := s.out.log.at(s.out.written)
-			if r.chunk.body != nil {
+			head, body, tail := s.out.log.at(s.out.written).from(s.out.offset)
+			switch {
+			case body != nil && (l.direct == nil || body.pooled == nil):
+				return false
+			case len(head) > 0:
+				next = head
+			case body == nil:
+				next = tail
+			case l.direct.TryWriteBuffer(body.pooled):
+				s.wrote(l, body.Len(), 0)
+				continue
+			default:
 				return false
 			}
-			next = r.frames[s.out.offset:]
 		}
 		start := s.stats.writes.start(s.m)
 		n, _ := l.stream.TryWrite(next) // the writer goroutine meets the error again
@@ -287,25 +296,29 @@ func (w *writer) writeBatch(l *link) error {
 	return err
 }
 
-// write sends w.runs from offset on, and then control. Only a run without a body has an offset.
+// write sends w.runs from offset on, and then control.
 func (w *writer) write(to stream, offset int, control []byte) error {
 	for _, r := range w.runs {
-		frames, body := r.frames[offset:], r.chunk.body
+		head, body, tail := r.from(offset)
 		offset = 0
-		if body == nil {
-			w.parts = append(w.parts, frames)
-			continue
+		if len(head) > 0 {
+			w.parts = append(w.parts, head)
 		}
-		head := len(frames) - wire.EpilogueSize
-		w.parts = append(w.parts, frames[:head])
-		if body.pooled == nil {
+		switch {
+		case body == nil:
+		case body.pooled == nil:
 			w.parts = append(w.parts, body.heap)
-		} else if err := w.writeParts(to); err != nil {
-			return err
-		} else if err := to.WriteBuffer(body.pooled); err != nil {
-			return err
+		default:
+			if err := w.writeParts(to); err != nil {
+				return err
+			}
+			if err := to.WriteBuffer(body.pooled); err != nil {
+				return err
+			}
 		}
-		w.parts = append(w.parts, frames[head:])
+		if len(tail) > 0 {
+			w.parts = append(w.parts, tail)
+		}
 	}
 	if len(control) > 0 {
 		w.parts = append(w.parts, control)

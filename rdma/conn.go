@@ -67,7 +67,7 @@ func (c *Conn) WriteBuffer(b *Buffer) error {
 // connection is aborted.
 func (c *Conn) ReadBuffer(b *Buffer) error {
 	if c.plain != nil {
-		return c.plain.ReadBuffer((*pool.Buffer)(b))
+		return c.plain.ReadBuffer((*pool.Buffer)(b), func([]byte) {})
 	}
 	n, err := io.ReadFull(c.carrier, b.Bytes())
 	if err != nil && n > 0 {
@@ -161,22 +161,3 @@ func (c *Conn) Info() ConnInfo {
 	}
 	return info
 }
-
-// Direct lets several goroutines take turns at reading a connection without waking each other.
-// One of them waits in WaitRead. Another, that expects an answer soon, reads it with PollRead.
-type Direct stream.Stream
-
-// Direct is nil unless the connection is shm or verbs without TLS.
-func (c *Conn) Direct() *Direct { return (*Direct)(c.plain) }
-
-// TryRead reads what has arrived. It returns 0 and nil if that is nothing, or if the next bytes
-// are those of a peer's WriteBuffer.
-func (d *Direct) TryRead(p []byte) (int, error) { return (*stream.Stream)(d).TryRead(p) }
-
-// PollRead is TryRead, but first polls the device for as long as that tends to pay. What it reads
-// does not wake the goroutine in WaitRead.
-func (d *Direct) PollRead(p []byte) (int, error) { return (*stream.Stream)(d).PollRead(p) }
-
-// WaitRead returns once Read would not block, and sometimes sooner. Without spin it sleeps at once,
-// leaving the polling to others. One goroutine at a time may call it.
-func (d *Direct) WaitRead(spin bool) error { return (*stream.Stream)(d).WaitRead(spin) }

@@ -6,7 +6,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/crc32"
+
+	"github.com/rdmamsgr/rdmamsgr/msgr/internal/crc"
 )
 
 // Tag is the type of a frame.
@@ -64,11 +65,7 @@ var (
 	ErrAborted = errors.New("frame aborted by its sender")
 )
 
-// Both are constant after their initialisation.
-var (
-	le         = binary.LittleEndian
-	castagnoli = crc32.MakeTable(crc32.Castagnoli)
-)
+var le = binary.LittleEndian
 
 // Sum is the CRC-32C of a segment as Ceph has it, without the final inversion.
 type Sum uint32
@@ -81,7 +78,7 @@ func (s Sum) Add(p []byte) Sum {
 	if len(p) == 0 {
 		return s
 	}
-	return Sum(^crc32.Update(^uint32(s), castagnoli, p))
+	return Sum(crc.Update(uint32(s), p))
 }
 
 // Preamble is the start of a frame. Segments that are not counted have length zero.

@@ -25,18 +25,24 @@ type lending struct {
 
 // WriteBuffer puts b's bytes in the stream, without copying them if it can.
 func (s *Stream) WriteBuffer(b *pool.Buffer) error {
-	data := b.Bytes()
-	if s.pulls && len(data) >= minLent && b.From(s.env.Pool) {
-		if lent, err := s.lend(b); lent || err != nil {
-			return err
-		}
+	if lent, err := s.lend(b, true); lent || err != nil {
+		return err
 	}
-	_, err := s.Write(data)
+	_, err := s.Write(b.Bytes())
 	return err
 }
 
-// lend announces b, unless the device has no memory or no window for it.
-func (s *Stream) lend(b *pool.Buffer) (lent bool, err error) {
+// TryWriteBuffer announces b if it can do so now. The next write meets any error again.
+func (s *Stream) TryWriteBuffer(b *pool.Buffer) bool {
+	lent, _ := s.lend(b, false)
+	return lent
+}
+
+// lend announces b, unless that does not pay, or the device has no memory or no window for it.
+func (s *Stream) lend(b *pool.Buffer, wait bool) (lent bool, err error) {
+	if !s.pulls || len(b.Bytes()) < minLent || !b.From(s.env.Pool) {
+		return false, nil
+	}
 	region, ok := s.regionOf(b)
 	if !ok {
 		return false, nil
@@ -45,7 +51,7 @@ func (s *Stream) lend(b *pool.Buffer) (lent bool, err error) {
 		b.ClearTail()
 	}
 	noWindow := false
-	err = s.writeSlowly(true, func() (bool, error) {
+	err = s.writeSlowly(wait, func() (bool, error) {
 		window := &s.windows[s.announced%verbs.MaxWindows]
 		if *window == nil {
 			s.link.Unlock()

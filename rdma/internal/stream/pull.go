@@ -200,8 +200,8 @@ func (s *Stream) skipAnnounced(n int) (int, error) {
 	return n, nil
 }
 
-// ReadBuffer fills b. After an error the stream's position is unknown, so it is aborted.
-func (s *Stream) ReadBuffer(b *pool.Buffer) error {
+// ReadBuffer fills b, and shows each piece to each. After an error the stream's position is unknown, so it is aborted.
+func (s *Stream) ReadBuffer(b *pool.Buffer, each func(piece []byte)) error {
 	s.readMu.Lock()
 	defer s.readMu.Unlock()
 	if err := s.readBlocked(); err != nil || b.Len() == 0 {
@@ -216,6 +216,7 @@ func (s *Stream) ReadBuffer(b *pool.Buffer) error {
 			s.Abort()
 			return err
 		}
+		each(into[:n])
 		into = into[n:]
 	}
 	return nil
@@ -236,7 +237,7 @@ func (s *Stream) readPart(b *pool.Buffer, into []byte) (int, error) {
 			return s.pullInto(b, region, into)
 		}
 	}
-	return s.pullBytes(into)
+	return s.pullBytes(into[:min(len(into), copyPiece)])
 }
 
 // pullInto lets the NIC write to b. Each READ holds a reference, so a caller that gives up can

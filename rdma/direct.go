@@ -1,0 +1,37 @@
+package rdma
+
+import (
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/pool"
+	"github.com/rdmamsgr/rdmamsgr/rdma/internal/stream"
+)
+
+// Direct lets several goroutines take turns at reading a connection without waking each other.
+// One of them waits in WaitRead. Another, that expects an answer soon, reads it with PollRead.
+type Direct stream.Stream
+
+// Direct is nil unless the connection is shm or verbs without TLS.
+func (c *Conn) Direct() *Direct { return (*Direct)(c.plain) }
+
+// TryRead reads what has arrived. It returns 0 and nil if that is nothing, or if the next bytes
+// are those of a peer's WriteBuffer.
+func (d *Direct) TryRead(p []byte) (int, error) { return (*stream.Stream)(d).TryRead(p) }
+
+// PollRead is TryRead, but first polls the device for as long as that tends to pay. What it reads
+// does not wake the goroutine in WaitRead.
+func (d *Direct) PollRead(p []byte) (int, error) { return (*stream.Stream)(d).PollRead(p) }
+
+// WaitRead returns once Read would not block, and sometimes sooner. Without spin it sleeps at once,
+// leaving the polling to others. One goroutine at a time may call it.
+func (d *Direct) WaitRead(spin bool) error { return (*stream.Stream)(d).WaitRead(spin) }
+
+// ReadBuffer is Conn.ReadBuffer that shows each piece to each, in order, while it is in the cache.
+// each must not use the connection.
+func (d *Direct) ReadBuffer(b *Buffer, each func(piece []byte)) error {
+	return (*stream.Stream)(d).ReadBuffer((*pool.Buffer)(b), each)
+}
+
+// TryWriteBuffer is Conn.WriteBuffer if that needs neither a wait nor a copy. Otherwise it writes
+// nothing and returns false.
+func (d *Direct) TryWriteBuffer(b *Buffer) bool {
+	return (*stream.Stream)(d).TryWriteBuffer((*pool.Buffer)(b))
+}
