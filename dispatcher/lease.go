@@ -1,13 +1,6 @@
 package dispatcher
 
-import (
-	"time"
-
-	"github.com/rdmamsgr/rdmamsgr/verbs"
-)
-
-// leasePeriod is how often the shard's goroutine checks that waiters are still coming back.
-const leasePeriod = time.Millisecond
+import "time"
 
 // lease decides whether a poller may leave without arming the queues.
 //
@@ -16,6 +9,7 @@ const leasePeriod = time.Millisecond
 // nobody polls for the goroutines that are asleep. So absences are timed whenever sleepers are being
 // woken, and one that kept a sleeper waiting suspends leases, for longer each time.
 type lease struct {
+	period   time.Duration // how often the shard's goroutine checks that waiters still come; fixed
 	patience time.Duration // the longest absence that does no harm
 
 	visits, visitsAtTick uint32 // by waiters
@@ -32,16 +26,8 @@ const (
 	timedAbsences          = 64
 )
 
-func newLease(caps *verbs.Caps) lease {
-	return lease{patience: scaled(caps, 30*time.Microsecond), penalty: minPenalty}
-}
-
-// scaled stretches a duration that suits hardware to suit a device that the kernel emulates.
-func scaled(caps *verbs.Caps, d time.Duration) time.Duration {
-	if caps.Software {
-		return 10 * d
-	}
-	return d
+func newLease(slowness time.Duration) lease {
+	return lease{period: slowness * time.Millisecond, patience: slowness * 30 * time.Microsecond, penalty: minPenalty}
 }
 
 func (s *Shard) now() time.Duration { return time.Since(s.start) + 1 }

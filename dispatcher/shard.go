@@ -67,7 +67,11 @@ func newShard(d *Dispatcher) (*Shard, error) {
 		dispatcher: d, queues: queues, notifier: queues.Notifier(), start: time.Now(),
 		pool:   qp.NewPool(queues, d.chunks, d.cfg.ReadyQPs, d.cfg.Metrics),
 		routes: make(map[uint32]*Link),
-		lease:  newLease(&d.caps), spin: newSpinPolicy(&d.caps, d.cfg.Spin),
+		lease:  newLease(1), spin: spin.New(d.cfg.Spin, briefSpin, longestSpin),
+	}
+	if s.emulated() {
+		s.lease = newLease(emulationFactor)
+		s.spin.Stretch(emulationFactor)
 	}
 	d.cfg.Metrics.Attach(s)
 	s.stopped.Go(func() { s.run(raw.Read) })
@@ -95,7 +99,7 @@ func (s *Shard) run(wait func(func(uintptr) bool) error) {
 			return
 		}
 		tick = true
-		s.setTick(time.Now().Add(leasePeriod))
+		s.setTick(time.Now().Add(s.lease.period))
 	}
 }
 

@@ -4,14 +4,32 @@ import (
 	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/internal/spin"
-	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
-// pollsPerAdvice keeps the clock, which costs as much as several polls, out of a short wait.
-const pollsPerAdvice = 32
+const (
+	// pollsPerAdvice keeps the clock, which costs as much as several polls, out of a short wait.
+	pollsPerAdvice = 32
+	briefSpin      = 2 * time.Microsecond
+	longestSpin    = 100 * time.Microsecond
+)
 
-func newSpinPolicy(caps *verbs.Caps, enabled bool) spin.Policy {
-	return spin.New(enabled, scaled(caps, 2*time.Microsecond), scaled(caps, 100*time.Microsecond))
+// emulationFactor stretches a shard's times under emulation, where waking a peer outlasts any
+// ordinary spin.
+const emulationFactor = 32
+
+// emulated reports that even the fastest empty poll is several times slower than on any real processor.
+func (s *Shard) emulated() bool {
+	const slowPoll, trials = 500 * time.Nanosecond, 8
+	for range trials {
+		began := s.now()
+		for range pollsPerAdvice {
+			s.pass()
+		}
+		if s.now()-began < pollsPerAdvice*slowPoll {
+			return false
+		}
+	}
+	return true
 }
 
 // spinFor polls until g is set or polling on is pointless. It reports whether it still has the token.
@@ -21,7 +39,7 @@ func (s *Shard) spinFor(g *Signal) bool {
 	}
 	var wait spin.Wait
 	for advice := s.spin.Begin(); advice != spin.Sleep; advice = s.spin.Next(&wait) {
-		if advice == spin.LetOthersRun && !s.yield(g) {
+		if advice != spin.Poll && !s.yield(g, advice) {
 			return false
 		}
 		s.spareWakeups()
@@ -43,13 +61,13 @@ func (s *Shard) spinFor(g *Signal) bool {
 }
 
 // yield reports whether it got the token back.
-func (s *Shard) yield(g *Signal) bool {
+func (s *Shard) yield(g *Signal, advice spin.Advice) bool {
 	s.leave(true)
-	away := spin.Yield()
+	away := spin.Yield(advice)
 	if !s.acquireSoon(g) {
 		return false
 	}
-	s.spin.Yielded(away)
+	s.spin.Yielded(advice, away)
 	s.arrive(g)
 	return true
 }

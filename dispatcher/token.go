@@ -58,7 +58,7 @@ func (s *Shard) handOver(mustArm bool) {
 		s.arm()
 	case !s.ticking:
 		s.ticking = true
-		s.setTick(time.Now().Add(leasePeriod))
+		s.setTick(time.Now().Add(s.lease.period))
 	}
 }
 

@@ -47,8 +47,6 @@ type Caps struct {
 	Windows bool
 	// LastReceiveEvent means that a failed QP on the shared receive queue raises EventLastReceive.
 	LastReceiveEvent bool
-	// Software means that the kernel emulates the device, so a round trip takes tens of microseconds.
-	Software bool
 }
 
 // Cost is the receive room that a message of n bytes takes.

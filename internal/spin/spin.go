@@ -5,36 +5,61 @@ import (
 	"runtime"
 	"runtime/metrics"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Policy learns whether polling pays. It does not when traffic is sparse, or when the peer needs
 // this very core in order to answer. One goroutine at a time uses it.
 type Policy struct {
 	enabled bool
-	budget  time.Duration // the longest spin
-	brief   time.Duration // how long to spin before looking for goroutines that want to run
+	// sharesCore allows yielding to threads. Where another core may be idle it is better to fail and
+	// sleep, because the kernel then wakes the peers on different cores.
+	sharesCore bool
+	budget     time.Duration // the longest spin
+	brief      time.Duration // how long to spin before looking for goroutines that want to run
 
 	backoff int // grows with each failed spin
 	skip    int // waits that will not spin
 
-	crowded int // waits that yield first, because the last look found runnable goroutines
-	hogged  int // waits that do not yield, because the last yield lost a whole time slice
-	sample  [1]metrics.Sample
+	goroutines, threads rivals
+	sample              [1]metrics.Sample
+}
+
+// rivals is what is known of others that want this processor. One may be what the answer depends on.
+type rivals struct {
+	first   int // waits that begin by yielding, because that has just helped
+	never   int // waits that do not yield, because that has lost a whole time slice
+	penalty int // the next never
+}
+
+func (r *rivals) yieldFirst() bool {
+	if r.never > 0 {
+		r.never--
+		return false
+	}
+	r.first = max(r.first-1, -1)
+	return r.first >= 0
 }
 
 const (
-	maxBackoff   = 256
-	crowdedWaits = 8
-	hoggedWaits  = 256
-	timeSlice    = 2 * time.Millisecond
+	maxBackoff         = 256
+	firstWaits         = 8
+	minNever, maxNever = 256, 1 << 14
 )
 
 // New returns a policy that spins for budget at most, and never if it is not enabled.
 func New(enabled bool, brief, budget time.Duration) Policy {
 	return Policy{
-		enabled: enabled, budget: budget, brief: brief,
+		enabled: enabled, sharesCore: runtime.NumCPU() == 1, budget: budget, brief: brief,
 		sample: [1]metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}},
 	}
+}
+
+// Stretch suits the policy to an emulated machine, which is slower by factor, and on which the
+// kernel's threads do the device's work.
+func (p *Policy) Stretch(factor time.Duration) {
+	p.brief, p.budget, p.sharesCore = factor*p.brief, factor*p.budget, true
 }
 
 // Advice is what a waiter does next.
@@ -43,7 +68,8 @@ type Advice uint8
 // The advice.
 const (
 	Poll Advice = iota
-	LetOthersRun
+	YieldToGoroutines
+	YieldToThreads
 	Sleep
 )
 
@@ -56,11 +82,10 @@ func (p *Policy) Begin() Advice {
 	case p.skip > 0 || !p.enabled:
 		p.skip--
 		return Sleep
-	case p.hogged > 0:
-		p.hogged--
-	case p.crowded > 0:
-		p.crowded--
-		return LetOthersRun
+	case p.goroutines.yieldFirst():
+		return YieldToGoroutines
+	case p.threads.yieldFirst():
+		return YieldToThreads
 	}
 	return Poll
 }
@@ -84,8 +109,12 @@ func (p *Policy) Next(w *Wait) Advice {
 		return Sleep
 	case spent > w.nextLook:
 		w.nextLook = spent + 8*p.brief
-		if p.othersWantToRun() {
-			return LetOthersRun
+		if p.goroutines.never == 0 && p.othersWantToRun() {
+			p.goroutines.first = firstWaits
+			return YieldToGoroutines
+		}
+		if p.sharesCore && p.threads.never == 0 {
+			return YieldToThreads
 		}
 	}
 	return Poll
@@ -96,28 +125,35 @@ func (p *Policy) Succeeded() { p.backoff = 0 }
 
 // othersWantToRun asks the scheduler, because a needless yield wakes an idle thread.
 func (p *Policy) othersWantToRun() bool {
-	if p.hogged > 0 {
-		return false
-	}
 	metrics.Read(p.sample[:])
-	if p.sample[0].Value.Uint64() == 0 {
-		return false
-	}
-	p.crowded = crowdedWaits
-	return true
+	return p.sample[0].Value.Uint64() > 0
 }
 
-// Yield lets other goroutines run, one of which may be what the peer is waiting for. It returns how
-// long that took, for Yielded.
-func Yield() time.Duration {
+// Yield follows advice to let others run, and returns how long they took, for Yielded.
+func Yield(advice Advice) time.Duration {
 	before := time.Now()
-	runtime.Gosched()
+	if advice == YieldToGoroutines {
+		runtime.Gosched()
+	} else {
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail
+	}
 	return time.Since(before)
 }
 
 // Yielded learns from a Yield.
-func (p *Policy) Yielded(away time.Duration) {
-	if away > timeSlice {
-		p.hogged, p.crowded = hoggedWaits, 0
+func (p *Policy) Yielded(advice Advice, away time.Duration) {
+	r := &p.goroutines
+	if advice == YieldToThreads {
+		r = &p.threads
+	}
+	switch {
+	case away > 10*p.budget:
+		r.penalty = min(4*r.penalty+minNever, maxNever)
+		r.first, r.never = 0, r.penalty
+	case advice == YieldToThreads && away > p.brief/2:
+		r.first = firstWaits // another thread ran, and was soon done
+		fallthrough
+	default:
+		r.penalty -= min(r.penalty, 1)
 	}
 }

@@ -72,7 +72,6 @@ func (d *device) setUp() error {
 		MaxCost:          verbs.BaseCost,
 		Windows:          !d.iwarp && d.attr.flags&(ibvWindows2A|ibvWindows2B) != 0,
 		LastReceiveEvent: !d.iwarp && !d.options.NoSRQ,
-		Software:         d.software,
 	}
 	if d.pd, err = d.lib.create(d.lib.fn.allocPD, d.handle); err != nil {
 		return fmt.Errorf("allocate a protection domain: %w", err)

@@ -51,7 +51,7 @@ func TestCapsAndInlineSizeFollowTheDevice(t *testing.T) {
 		siw(): {verbs.Caps{Name: "siw0", Link: verbs.LinkIWARP}, 80},
 	} {
 		h := f.host(t, f.a)
-		want.caps.Software, want.caps.RoomUnit, want.caps.MaxCost = true, verbs.BaseCost, verbs.BaseCost
+		want.caps.RoomUnit, want.caps.MaxCost = verbs.BaseCost, verbs.BaseCost
 		if caps, inline := h.device.Caps(), h.newQP(verbs.QPConfig{}).MaxInline(); caps != want.caps || inline != want.inline {
 			t.Errorf("got %+v and %d inline bytes; want %+v", caps, inline, want)
 		}

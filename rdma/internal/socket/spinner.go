@@ -23,7 +23,7 @@ type Spinner struct {
 
 // NewSpinner returns a Spinner.
 func NewSpinner() *Spinner {
-	return &Spinner{policy: spin.New(true, 20*time.Microsecond, 50*time.Microsecond)}
+	return &Spinner{policy: spin.New(true, 6*time.Microsecond, 50*time.Microsecond)}
 }
 
 // spinRead is one read's state. Its callback is made once, so that Read does not allocate.
@@ -66,8 +66,8 @@ func (s *Spinner) spin(t *TCP, fd uintptr) bool {
 	defer s.mu.Unlock()
 	var wait spin.Wait
 	for advice := s.policy.Begin(); advice != spin.Sleep; advice = s.policy.Next(&wait) {
-		if advice == spin.LetOthersRun {
-			s.policy.Yielded(spin.Yield())
+		if advice != spin.Poll {
+			s.policy.Yielded(advice, spin.Yield(advice))
 		}
 		if t.polled.attempt(fd) {
 			s.policy.Succeeded()

@@ -16,7 +16,7 @@ type reader struct {
 	readMu    sync.Mutex // held through a read, waits included; guards what follows
 	queue     []segment  // taken from the inbox
 	next      int        // the first of queue that is not consumed
-	lastBatch int        // the length of the last queue that was not empty
+	lastBatch int        // the length of the last queue of small messages
 	mayGrow   bool
 	consumed  []verbs.Loan
 	freed     int   // the cost of the segments consumed since the last release
@@ -75,6 +75,7 @@ func (s *Stream) await() error {
 
 const (
 	burstFrom = 4
+	burstCost = 1 << 10 // larger messages keep the two ends apart by themselves
 	// The pause is in proportion to the last burst, so it grows only while that gathers more.
 	pausePerMessage = 200 * time.Nanosecond
 	maxPause        = 4 * time.Microsecond
@@ -114,7 +115,10 @@ func (s *Stream) refillOrListen(listen bool) (err error) {
 // swapLocked needs readMu too, and a spent queue: the reader keeps up, so its peer may have more room.
 func (s *Stream) swapLocked() {
 	s.queue, s.fresh, s.next = s.fresh, s.queue[:0], 0
-	s.lastBatch, s.mayGrow, s.hungry = len(s.queue), s.hungry, false
+	s.mayGrow, s.hungry = s.hungry, false
+	if s.queue[0].cost <= burstCost {
+		s.lastBatch = len(s.queue)
+	}
 }
 
 func (s *Stream) stopListening() {
