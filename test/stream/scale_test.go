@@ -79,7 +79,11 @@ func TestManyConnectionsEchoWithinTheDefaultBudget(t *testing.T) {
 	rig.Each(t, func(t *testing.T, n rig.Net) {
 		e := n.Start(t)
 		go serveEcho(e.Listener)
-		conns := make([]*rdma.Conn, count(rig.Scaled(200, 40), rig.Scaled(5000, 1000)))
+		most := 5000
+		if rig.InLab || n.Options != nil { // a NIC's streams have a higher floor
+			most = 1000
+		}
+		conns := make([]*rdma.Conn, count(rig.Scaled(200, 40), most))
 		for i := range conns {
 			conns[i] = dial(t, e)
 		}

@@ -252,6 +252,7 @@ func (s *queues) forget(q *queuePair) {
 	} else {
 		s.graveyard = append(s.graveyard, q)
 		s.hasLocal.Store(true)
+		wake(s.wakeFD)
 	}
 }
 

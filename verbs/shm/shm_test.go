@@ -204,6 +204,8 @@ func FuzzRing(f *testing.F) {
 	f.Add([]byte{2, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 255, 255, 255, 255, 0, 0, 0, 0})
 	from, to := newQueues(f), newQueues(f)
 	f.Fuzz(func(t *testing.T, input []byte) {
+		poll(from) // which unmaps the QPs of the last input
+		poll(to)
 		peer, q := connect(t, from, to)
 		for ; len(input) >= 9 && !q.ended; input = input[9:] {
 			length, jump := binary.LittleEndian.Uint32(input[1:]), binary.LittleEndian.Uint32(input[5:])
