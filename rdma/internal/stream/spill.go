@@ -25,7 +25,7 @@ func (s *Stream) unclog() {
 			return
 		}
 	}
-	if ended || size == 0 {
+	if ended {
 		return
 	}
 	spilled := make([]byte, 0, size)
@@ -33,10 +33,12 @@ func (s *Stream) unclog() {
 		spilled = append(spilled, s.queue[s.next].data...)
 		s.consume()
 	}
-	s.queue, s.next = append(s.queue[:0], segment{data: spilled, kind: kindData}), 0
+	if size > 0 {
+		s.queue, s.next = append(s.queue[:0], segment{data: spilled, kind: kindData}), 0
+	}
 	s.releaseConsumed()
 	s.link.Lock()
-	s.urgent = true
+	s.urgent = s.urgent || s.granted != s.grantedSent
 	s.pumpLocked()
 	s.link.Unlock()
 }
