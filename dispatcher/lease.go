@@ -40,7 +40,9 @@ func (l *lease) leave(s *Shard) {
 	if wakes != l.wakesAtExit {
 		l.wakesAtExit, l.timing = wakes, timedAbsences
 	}
-	if (l.timing > 0 || l.doubt > 0) && l.leftAt == 0 && s.parked.Load() > 0 {
+	if !s.expected && s.awake.Load() == 0 {
+		l.leftAt = 0 // it goes to sleep, and arms
+	} else if (l.timing > 0 || l.doubt > 0) && l.leftAt == 0 && s.parked.Load() > 0 {
 		l.timing--
 		l.leftAt = s.now()
 	}
@@ -71,7 +73,7 @@ func (l *lease) judge(harm bool) {
 func (l *lease) lapsed(s *Shard) bool {
 	lapsed := l.visits == l.visitsAtTick
 	l.visitsAtTick = l.visits
-	if s.wakes.Load() != l.wakesAtExit && (lapsed || l.leftAt != 0 && s.now()-l.leftAt > l.patience) {
+	if s.expected && s.wakes.Load() != l.wakesAtExit && (lapsed || l.leftAt != 0 && s.now()-l.leftAt > l.patience) {
 		l.judge(true)
 	}
 	return lapsed

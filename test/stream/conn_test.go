@@ -282,6 +282,27 @@ func TestAWriteThatTimesOutSaysHowMuchWent(t *testing.T) {
 	})
 }
 
+func TestTwoEndsThatCloseWithFullBuffersDoNotWaitForEachOther(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e := n.Start(t)
+		client, server := e.Connect(t)
+		data := make([]byte, rig.Scaled(16<<20, 1<<20))
+		for _, c := range []*rdma.Conn{client, server} {
+			rig.Must(t, c.SetWriteDeadline(time.Now().Add(20*time.Millisecond)))
+			if write(c, data) == nil {
+				t.Fatal("the buffers did not fill")
+			}
+		}
+		rig.Must(t, errors.Join(client.Close(), server.Close()))
+		began := time.Now()
+		rig.ExpectIdle(t, e.Client)
+		rig.ExpectIdle(t, e.Server)
+		if time.Since(began) > rig.Patience/2 {
+			t.Error("they lingered")
+		}
+	})
+}
+
 func TestSteadyStateAllocatesNothing(t *testing.T) {
 	rig.Each(t, func(t *testing.T, n rig.Net) {
 		client, server := n.Start(t).Connect(t)

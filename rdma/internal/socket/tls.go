@@ -25,8 +25,9 @@ type TLS struct {
 	deadline Deadline
 	wake     chan struct{} // for the writer that holds writeMu
 
-	writeMu sync.Mutex // keeps a write in one piece
-	plain   []byte     // gathers small parts into one record
+	readMu  sync.RWMutex // lets discard wait for the readers to leave
+	writeMu sync.Mutex   // keeps a write in one piece
+	plain   []byte       // gathers small parts into one record
 
 	mu       sync.Mutex // guards what follows
 	records  []byte     // encrypted and not yet handed to under
@@ -67,6 +68,8 @@ func (t *TLS) PeerCertificate() *x509.Certificate {
 }
 
 func (t *TLS) Read(p []byte) (int, error) {
+	t.readMu.RLock()
+	defer t.readMu.RUnlock()
 	if t.closed.Load() {
 		return 0, net.ErrClosed
 	}
@@ -232,7 +235,23 @@ func (t *TLS) Close() error {
 	t.deadline.Close()
 	_ = t.under.SetReadDeadline(time.Unix(1, 0))
 	_ = t.under.SetWriteDeadline(time.Now().Add(Linger))
-	return t.end(t.under.Close)
+	err := t.end(t.under.Close)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.flushing {
+		go t.discard()
+	}
+	return err
+}
+
+// discard reads until under is closed, because the peer may be waiting to write its own last records.
+func (t *TLS) discard() {
+	t.readMu.Lock()
+	err := t.under.SetReadDeadline(time.Time{})
+	t.readMu.Unlock()
+	for unread := make([]byte, recordSize); err == nil; {
+		_, err = t.under.Read(unread)
+	}
 }
 
 // Abort implements Carrier.
