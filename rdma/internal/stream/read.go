@@ -105,9 +105,6 @@ func (s *Stream) refillOrListen(listen bool) (err error) {
 		s.readerWaits = listen && err == errEmpty
 		s.inMu.Unlock()
 	}
-	if err == errEmpty && s.releaseDue() {
-		s.releaseConsumed()
-	}
 	if s.mayGrow {
 		s.mayGrow = false
 		s.grow()
@@ -149,20 +146,17 @@ func (s *Stream) copyOut(p []byte) (n int) {
 	return n
 }
 
-// consume finishes the first segment. Room goes back in batches. One message's can wait until the
-// reader finds nothing, so that it does not delay an answer.
+// consume finishes the first segment. Room goes back in batches.
 func (s *Stream) consume() {
 	seg := &s.queue[s.next]
 	s.next++
 	if seg.loan != 0 {
 		s.consumed = append(s.consumed, seg.loan)
 	}
-	if s.freed += int(seg.cost); s.releaseDue() && s.freed > s.caps.RoomUnit {
+	if s.freed += int(seg.cost); int64(s.freed) >= s.releaseAt.Load() {
 		s.releaseConsumed()
 	}
 }
-
-func (s *Stream) releaseDue() bool { return int64(s.freed) >= s.releaseAt.Load() }
 
 // Discard skips n bytes. Announced ones are not pulled.
 func (s *Stream) Discard(n int) error {
@@ -241,9 +235,6 @@ func (s *Stream) WaitRead(spin bool) error {
 	waits := err == nil && s.next == len(s.queue) && len(s.fresh) == 0 && s.endLocked() == nil
 	s.watcherWaits = waits
 	s.inMu.Unlock()
-	if waits && s.releaseDue() {
-		s.releaseConsumed()
-	}
 	if waits && spin {
 		s.letWriterRunAhead()
 	}

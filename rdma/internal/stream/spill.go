@@ -25,7 +25,7 @@ func (s *Stream) unclog() {
 			return
 		}
 	}
-	if ended {
+	if ended || size == 0 {
 		return
 	}
 	spilled := make([]byte, 0, size)
@@ -33,12 +33,10 @@ func (s *Stream) unclog() {
 		spilled = append(spilled, s.queue[s.next].data...)
 		s.consume()
 	}
-	if size > 0 {
-		s.queue, s.next = append(s.queue[:0], segment{data: spilled, kind: kindData}), 0
-	}
+	s.queue, s.next = append(s.queue[:0], segment{data: spilled, kind: kindData}), 0
 	s.releaseConsumed()
 	s.link.Lock()
-	s.urgent = s.urgent || s.granted != s.grantedSent
+	s.urgent = true
 	s.pumpLocked()
 	s.link.Unlock()
 }
