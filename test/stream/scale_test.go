@@ -147,13 +147,13 @@ func TestRoomFollowsDemand(t *testing.T) {
 		for range 100 {
 			rig.Eventually(t, func() error {
 				if n, err := firstPeer.TryWrite(data[:1000]); n == 0 {
-					return fmt.Errorf("the shrunken stream has no credit: %w", err)
+					return fmt.Errorf("the shrunken stream has no credit: %v", err) //nolint:errorlint // it may be nil
 				}
 				return nil
 			})
 			rig.Eventually(t, func() error {
 				if n, err := first.Direct().PollRead(make([]byte, 1000)); n == 0 {
-					return fmt.Errorf("nothing has arrived: %w", err)
+					return fmt.Errorf("nothing has arrived: %v", err) //nolint:errorlint // it may be nil
 				}
 				return nil
 			})

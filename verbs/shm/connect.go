@@ -21,7 +21,7 @@ import (
 // ends of the same hello. Each then sends one packet: the passive end's token, its own stamp seed
 // and slot, and four descriptors.
 const (
-	network     = "unixpacket"
+	network     = "unix" // a packet socket can report EOF ahead of a packet sent just before the close
 	packetSize  = 16 + 8 + 4
 	packetFiles = 4
 )
