@@ -184,6 +184,9 @@ func (p *Chunks) trim(keep int) {
 	defer p.trimming.Unlock()
 	var unused []*slab
 	p.mu.Lock()
+	if len(p.free) == len(p.slabs)*slabChunks { // no QP is left
+		keep = 0
+	}
 	p.slabs = slices.DeleteFunc(p.slabs, func(s *slab) bool {
 		if s.taken > 0 {
 			return false
