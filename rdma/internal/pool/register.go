@@ -9,6 +9,7 @@ import (
 type registration struct {
 	device verbs.Device
 	region verbs.Region
+	pinned int // bytes
 }
 
 // register gives each block a region of its own, so that no key ever covers two buffers.
@@ -22,17 +23,21 @@ func (p *Pool) register(k *block, device verbs.Device) (verbs.Region, error) {
 	}
 	p.mu.Unlock()
 
-	if err := p.pinned.Take(len(k.mem)); err != nil {
+	pinned := len(k.mem)
+	if device.Caps().Link == verbs.LinkSHM { // a simulated NIC is not bound by memlock
+		pinned = 0
+	}
+	if err := p.pinned.Take(pinned); err != nil {
 		return nil, err
 	}
 	region, err := device.Register(k.mem, verbs.AccessBind)
 	if err != nil {
-		p.pinned.Give(len(k.mem))
+		p.pinned.Give(pinned)
 		return nil, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	k.regions = append(k.regions, registration{device, region})
+	k.regions = append(k.regions, registration{device, region, pinned})
 	return region, nil
 }
 
@@ -54,7 +59,7 @@ func (p *Pool) deregister(k *block, device verbs.Device) bool {
 		if device != nil && r.device != device || r.region.Close() != nil {
 			return false
 		}
-		p.pinned.Give(len(k.mem))
+		p.pinned.Give(r.pinned)
 		return true
 	})
 	return len(k.regions) == 0
