@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -103,15 +104,33 @@ func (c *cmMessage[T]) send(m *connectionManager) (err error) {
 	return err
 }
 
-// sendUntil is send for a command that blocks in the kernel, as siw's connect does for minutes when
-// a firewall drops it. A signal makes the kernel read the command again, and by then it is void.
+// sendUntil is send for a connect, which on siw blocks in the kernel: for minutes when a firewall
+// drops it. A signal makes siw close the TCP connection and dial again from the same port, which the
+// peer refuses, so the thread takes only the one signal that ends the wait. The kernel then reads
+// the command again, and by then it is void.
 func (c *cmMessage[T]) sendUntil(ctx context.Context, m *connectionManager) error {
+	const (
+		interrupt = unix.SIGWINCH // rare, and harmless with or without a handler
+		grace     = 100 * time.Millisecond
+	)
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	thread := unix.Gettid()
+	var blocked, before unix.Sigset_t
+	blocked.Val[0] = ^uint64(1 << (interrupt - 1))
+	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &blocked, &before); err != nil {
+		return err
+	}
+	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }()
+
+	thread, sent := unix.Gettid(), make(chan struct{})
+	defer close(sent)
 	stop := context.AfterFunc(ctx, func() {
-		atomic.StoreUint32(&c.header.command, ^uint32(0))
-		_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG) // which the Go runtime takes in its stride
+		select {
+		case <-sent:
+		case <-time.After(grace): // a connection closed before its first byte can crash the peer's siw
+			atomic.StoreUint32(&c.header.command, ^uint32(0))
+			_ = unix.Tgkill(unix.Getpid(), thread, interrupt)
+		}
 	})
 	err := c.send(m)
 	if !stop() {

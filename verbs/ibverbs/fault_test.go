@@ -11,6 +11,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -243,6 +244,29 @@ func TestIWARPSetUpEndsOnAWrongTokenOrASilentPeer(t *testing.T) {
 	time.AfterFunc(50*time.Millisecond, func() { _ = passive.Fail() })
 	if err := passive.Connect(t.Context(), verbs.Endpoint{}); !errors.Is(err, verbs.ErrClosed) {
 		t.Errorf("Fail during Connect: %v", err)
+	}
+}
+
+func TestIWARPConnectsWhileSignalsArrive(t *testing.T) {
+	a, b := siw().open(t)
+	ctx, stop := context.WithCancel(t.Context())
+	var storm sync.WaitGroup
+	defer storm.Wait()
+	defer stop()
+	storm.Go(func() { // as the runtime's preemption, a profiler or a child's exit would
+		for ctx.Err() == nil {
+			threads, _ := os.ReadDir("/proc/self/task")
+			for range 20 {
+				for _, thread := range threads {
+					id, _ := strconv.Atoi(thread.Name())
+					_ = unix.Tgkill(os.Getpid(), id, []unix.Signal{unix.SIGURG, unix.SIGCHLD}[id%2])
+				}
+				time.Sleep(time.Millisecond)
+			}
+		}
+	})
+	for range kills() {
+		connect(a, b)
 	}
 }
 
