@@ -22,6 +22,9 @@ type Policy struct {
 	backoff int // grows with each failed spin
 	skip    int // waits that will not spin
 
+	waits     uint
+	runsSince time.Time // when the waiter last left its processor, roughly; zero if not known
+
 	goroutines, threads rivals
 	sample              [1]metrics.Sample
 }
@@ -45,6 +48,7 @@ func (r *rivals) yieldFirst() bool {
 const (
 	maxBackoff         = 256
 	firstWaits         = 8
+	waitsPerLook       = 16 // at the clock
 	minNever, maxNever = 256, 1 << 14
 )
 
@@ -78,11 +82,13 @@ func (p *Policy) Pays() bool { return p.enabled && p.backoff <= 1 }
 
 // Begin is the advice for a waiter whose first look found nothing.
 func (p *Policy) Begin() Advice {
+	p.waits++
 	switch {
 	case p.skip > 0 || !p.enabled:
 		p.skip--
+		p.runsSince = time.Time{}
 		return Sleep
-	case p.goroutines.yieldFirst():
+	case p.goroutines.yieldFirst(), p.waits%waitsPerLook == 0 && p.ranLong(time.Now()):
 		return YieldToGoroutines
 	case p.threads.yieldFirst():
 		return YieldToThreads
@@ -106,7 +112,10 @@ func (p *Policy) Next(w *Wait) Advice {
 	case spent > p.budget:
 		p.skip = p.backoff
 		p.backoff = min(2*p.backoff+1, maxBackoff)
+		p.runsSince = time.Time{}
 		return Sleep
+	case p.ranLong(w.start.Add(spent)):
+		return YieldToGoroutines
 	case spent > w.nextLook:
 		w.nextLook = spent + 8*p.brief
 		if p.goroutines.never == 0 && p.othersWantToRun() {
@@ -118,6 +127,21 @@ func (p *Policy) Next(w *Wait) Advice {
 		}
 	}
 	return Poll
+}
+
+// ranLong reports that it is time to pass through Go's scheduler. After 10 ms without that, the
+// runtime takes the processor from a goroutine at each C or system call that it sees, and from then
+// on looks every 20 µs.
+func (p *Policy) ranLong(now time.Time) bool {
+	const longRun = 6 * time.Millisecond
+	if p.runsSince.IsZero() {
+		p.runsSince = now
+	}
+	if now.Sub(p.runsSince) < longRun || p.goroutines.never > 0 {
+		return false
+	}
+	p.runsSince = now
+	return true
 }
 
 // Succeeded says that a spin found something.
