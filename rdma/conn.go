@@ -62,18 +62,32 @@ func (c *Conn) WriteBuffer(b *Buffer) error {
 	return err
 }
 
-// ReadBuffer fills b, as io.ReadFull would. Bytes that the peer wrote with WriteBuffer go straight
-// into it. After an error b's contents are undefined, and if some bytes had been read the
-// connection is aborted.
-func (c *Conn) ReadBuffer(b *Buffer) error {
+// ReadBuffer fills each buffer in turn, as io.ReadFull would. Bytes that the peer wrote with
+// WriteBuffer go straight into them, and on verbs the transfers of one call overlap. After an error
+// their contents are undefined, and if some bytes had been read the connection is aborted.
+func (c *Conn) ReadBuffer(buffers ...*Buffer) error {
 	if c.plain != nil {
-		return c.plain.ReadBuffer((*pool.Buffer)(b), func([]byte) {})
+		inner := make([]*pool.Buffer, 0, 8)
+		for _, b := range buffers {
+			inner = append(inner, (*pool.Buffer)(b))
+		}
+		return c.plain.ReadBuffer(nil, inner...)
 	}
-	n, err := io.ReadFull(c.carrier, b.Bytes())
-	if err != nil && n > 0 {
-		c.Abort()
+	total := 0
+	for _, b := range buffers {
+		n, err := io.ReadFull(c.carrier, b.Bytes())
+		if total += n; err == nil {
+			continue
+		}
+		if total > 0 {
+			c.Abort()
+			if err == io.EOF {
+				return io.ErrUnexpectedEOF
+			}
+		}
+		return err
 	}
-	return err
+	return nil
 }
 
 // Discard skips n bytes. Those that the peer wrote with WriteBuffer are never moved.

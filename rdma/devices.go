@@ -71,7 +71,7 @@ func (d *devices) nic(local netip.Addr) (*dispatcher.Dispatcher, error) {
 func (d *devices) shm() (*dispatcher.Dispatcher, error) {
 	budget := d.stack.budget
 	return d.get(ibverbs.Port{}, budget, 0, func() (verbs.Device, error) {
-		return shm.Open(budget, d.stack.pool.Arena), nil
+		return shm.Open(shm.Options{Budget: budget, Pool: d.stack.pool.Arena, NoSpin: d.stack.cfg.NoSpin}), nil
 	})
 }
 

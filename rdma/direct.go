@@ -27,7 +27,7 @@ func (d *Direct) WaitRead(spin bool) error { return (*stream.Stream)(d).WaitRead
 // ReadBuffer is Conn.ReadBuffer that shows each piece to each, in order, while it is in the cache.
 // each must not use the connection.
 func (d *Direct) ReadBuffer(b *Buffer, each func(piece []byte)) error {
-	return (*stream.Stream)(d).ReadBuffer((*pool.Buffer)(b), each)
+	return (*stream.Stream)(d).ReadBuffer(each, (*pool.Buffer)(b))
 }
 
 // TryWriteBuffer is Conn.WriteBuffer if that needs neither a wait nor a copy. Otherwise it writes

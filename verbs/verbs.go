@@ -43,6 +43,8 @@ type Caps struct {
 	// Immediate means that Post has done all the work when it returns, from any memory: sends may
 	// all be inline, a READ needs no region, and only signalled requests complete.
 	Immediate bool
+	// Software means that the kernel does the device's work, on the host's processors.
+	Software bool
 	// Windows means that OpBind, OpInvalidate and OpRead work.
 	Windows bool
 	// LastReceiveEvent means that a failed QP on the shared receive queue raises EventLastReceive.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"runtime/debug"
 	"strings"
 	"testing"
@@ -63,6 +64,88 @@ func TestOneBufferGoesToSeveralPeersAndOnwardsUncopied(t *testing.T) {
 	}, pulls)
 }
 
+func TestOneReadFillsSeveralBuffersHoweverTheWritesWereCut(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e := n.Start(t)
+		client, server := e.Connect(t)
+		random := rand.New(rand.NewPCG(1, 2))
+		sizes := []int{0, 1, 5000, 64 << 10, 64 << 10, 256 << 10, 300_001, 1<<20 + 1}
+		cut := func(data []byte) (parts [][]byte) {
+			for len(data) > 0 {
+				size := min(sizes[random.IntN(len(sizes))], len(data))
+				parts, data = append(parts, data[:size]), data[size:]
+			}
+			return parts
+		}
+		for round := range rig.Scaled(8, 2) {
+			data := rig.Bytes(byte(round), 3<<20)
+			var sent, received []*rdma.Buffer
+			for _, part := range cut(data) {
+				sent = append(sent, filled(t, e.Client, part))
+			}
+			for _, part := range cut(data) {
+				received = append(received, filled(t, e.Server, make([]byte, len(part))))
+			}
+			wait := rig.Go(t, func() (err error) {
+				for _, b := range sent {
+					err = errors.Join(err, client.WriteBuffer(b))
+					b.Release()
+				}
+				return err
+			})
+			rig.Must(t, server.ReadBuffer(received...))
+			wait()
+			var got []byte
+			for _, b := range received {
+				got = append(got, b.Bytes()...)
+				b.Release()
+			}
+			if !bytes.Equal(got, data) {
+				t.Fatalf("the bytes of round %d differ", round)
+			}
+		}
+		rig.Expect(t, e.Client, 0, perf.PoolBuffers)
+	})
+}
+
+func TestAStreamThatEndsBetweenTwoBuffersOfOneReadIsNotACleanEOF(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e := n.Start(t)
+		client, server := e.Connect(t)
+		rig.Must(t, errors.Join(write(client, []byte("one")), client.CloseWrite()))
+		first, second := filled(t, e.Server, make([]byte, 3)), filled(t, e.Server, make([]byte, 3))
+		defer first.Release()
+		defer second.Release()
+		if err := server.ReadBuffer(first, second); err != io.ErrUnexpectedEOF {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestAPulledBufferComesBackAlthoughTheReaderStops(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		e := n.Start(t)
+		client, server := e.Connect(t)
+		data := rig.Bytes(2, 512<<10)
+		for rig.Metric(e.Server, perf.ReceiveRoomBytes) == verbs.MinRoom { // room for several announcements
+			wait := rig.Go(t, func() error { return write(client, data) })
+			rig.ExpectRead(t, server, data)
+			wait()
+		}
+		const count = 4
+		arrived := rig.Metric(e.Server, perf.RxChunks)
+		for range count {
+			b := filled(t, e.Client, data)
+			rig.Must(t, client.WriteBuffer(b))
+			b.Release()
+		}
+		rig.Expect(t, e.Server, arrived+count, perf.RxChunks)
+		rig.ExpectRead(t, server, data)
+		rig.Expect(t, e.Client, count-1, perf.PoolBuffers)
+		client.Abort()
+	}, pulls)
+}
+
 func TestADiscardedBufferNeverMoves(t *testing.T) {
 	rig.Each(t, func(t *testing.T, n rig.Net) {
 		e := n.Start(t)
@@ -85,7 +168,7 @@ func TestALatePullSeesNoForeignByte(t *testing.T) {
 		client, server := e.Connect(t)
 		data := rig.Bytes(3, 1<<20)
 		b := filled(t, e.Client, data)
-		rig.Must(t, client.SetDeadline(time.Now().Add(time.Second)))
+		rig.Must(t, client.SetDeadline(time.Now().Add(rig.Patience)))
 		rig.Must(t, client.WriteBuffer(b))
 		rig.Must(t, client.SetDeadline(time.Now()))
 		b.Release()

@@ -70,6 +70,7 @@ func (d *device) setUp() error {
 		Link:             info.Link,
 		RoomUnit:         verbs.BaseCost,
 		MaxCost:          verbs.BaseCost,
+		Software:         d.software,
 		Windows:          !d.iwarp && d.attr.flags&(ibvWindows2A|ibvWindows2B) != 0,
 		LastReceiveEvent: !d.iwarp && !d.options.NoSRQ,
 	}

@@ -16,15 +16,28 @@ type Device struct {
 	budget *verbs.Budget
 	pool   *verbs.Arena
 	peers  peerTable
+	copier copier
 
 	closeOnce sync.Once
 	closed    chan struct{}
 }
 
-// Open returns a device whose rings are charged to budget. Peers map pool to serve their READs,
-// so windows can be bound only to its memory. The caller closes pool after the device.
-func Open(budget *verbs.Budget, pool *verbs.Arena) *Device {
-	return &Device{budget: budget, pool: pool, closed: make(chan struct{})}
+// Options is what a device needs.
+type Options struct {
+	// Budget is charged for the rings.
+	Budget *verbs.Budget
+	// Pool is mapped by peers to serve their READs, so windows can be bound only to its memory.
+	// The caller closes it after the device.
+	Pool *verbs.Arena
+	// NoSpin keeps a long run of READs from taking a second processor.
+	NoSpin bool
+}
+
+// Open returns a device.
+func Open(options Options) *Device {
+	d := &Device{budget: options.Budget, pool: options.Pool, closed: make(chan struct{})}
+	d.copier.enabled = !options.NoSpin
+	return d
 }
 
 // Caps implements verbs.Device.
@@ -52,5 +65,6 @@ func (d *Device) NextEvent() (verbs.Event, error) {
 // Close implements verbs.Device.
 func (d *Device) Close() error {
 	d.closeOnce.Do(func() { close(d.closed) })
+	d.copier.helpers.Wait()
 	return nil
 }

@@ -23,7 +23,7 @@ func must[T any](v T, err error) T {
 
 func newQueues(t testing.TB) *queues {
 	budget, pool := verbs.NewBudget(64<<20, ""), must(verbs.NewArena("test", 1<<20))
-	s := must(Open(budget, pool).NewQueues())
+	s := must(Open(Options{Budget: budget, Pool: pool}).NewQueues())
 	t.Cleanup(func() {
 		if err := errors.Join(s.Close(), pool.Close()); err != nil || budget.Used() != 0 {
 			t.Errorf("closed with %d bytes in use: %v", budget.Used(), err)

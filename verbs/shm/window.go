@@ -63,7 +63,7 @@ func (q *queuePair) read(into []byte, from verbs.Remote) error {
 		!within(from.Addr, length, 0, uint64(len(q.peer.pool))) {
 		return errNotOpen
 	}
-	verbs.Copy(into, q.peer.pool[from.Addr:])
+	q.queues.device.copier.copy(into, q.peer.pool[from.Addr:])
 	if !entry.key.CompareAndSwap(key, key) { // unlike a load, this cannot pass the copy
 		clear(into)
 		return errNotOpen

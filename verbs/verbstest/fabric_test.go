@@ -58,7 +58,7 @@ func newRig(t *testing.T, options verbstest.Options) *rig {
 	arena, err := verbs.NewArena("test", 1<<16)
 	r.check(err)
 	r.mem = arena.Mem
-	r.device = r.fabric.Wrap(shm.Open(verbs.NewBudget(16<<20, ""), arena))
+	r.device = r.fabric.Wrap(shm.Open(shm.Options{Budget: verbs.NewBudget(16<<20, ""), Pool: arena}))
 	r.queues, err = r.device.NewQueues()
 	r.check(err)
 	r.region, err = r.device.Register(r.mem, verbs.AccessBind)

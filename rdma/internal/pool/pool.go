@@ -76,9 +76,13 @@ func blockSize(n int) int {
 
 func (p *Pool) share(eighths int) int { return p.budget.Limit() / 8 * eighths }
 
-// StreamShare is the most that one stream lends its peer at once, beyond a single buffer, so that a
-// peer which does not read cannot empty the pool.
-func (p *Pool) StreamShare() int { return p.budget.Limit() / 16 }
+// MayLend reports whether one stream may have so many bytes lent to its peer. A peer that does not
+// read must not be able to empty the pool.
+func (p *Pool) MayLend(bytes int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return bytes <= p.share(1)/2 || p.held <= p.share(1)
+}
 
 // Alloc waits for a buffer of size bytes. Waiters are served in order.
 func (p *Pool) Alloc(ctx context.Context, size int) (*Buffer, error) {

@@ -214,6 +214,9 @@ func (h *handler) Ended(cause error) {
 		s.held.Release()
 		s.held = nil
 	}
+	if s.returnTimer != nil {
+		s.returnTimer.Stop()
+	}
 	s.wakeWriterLocked()
 	s.link.Unlock()
 	s.inMu.Lock()

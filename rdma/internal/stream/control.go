@@ -1,6 +1,10 @@
 package stream
 
-import "github.com/rdmamsgr/rdmamsgr/verbs"
+import (
+	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/verbs"
+)
 
 // A control message needs no credit, so it cannot be stuck behind data. Each end has at most one
 // unanswered, and answers each once, so the two control slots always suffice.
@@ -49,6 +53,28 @@ func (h *handler) Sent() {
 	}
 }
 
+// returnDelay is how long a pulled buffer can go unreported if the reader stops with others waiting.
+const returnDelay = 100 * time.Millisecond
+
+// returnBuffer counts one announcement as pulled. While more are waiting than are unreported, the
+// reader stays busy, so the news waits for a message that is sent anyway, which spares the peer a wake-up.
+func (s *Stream) returnBuffer(waiting int) {
+	s.link.Lock()
+	defer s.link.Unlock()
+	s.pulled++
+	if int(s.pulled-s.pulledSent) >= waiting {
+		s.pulledDue = true
+		s.pumpLocked()
+	} else if s.returnTimer == nil && s.link.Err() == nil {
+		s.returnTimer = time.AfterFunc(returnDelay, func() {
+			s.link.Lock()
+			defer s.link.Unlock()
+			s.returnTimer, s.pulledDue = nil, s.pulled != s.pulledSent
+			s.pumpLocked()
+		})
+	}
+}
+
 // pumpLocked posts what no writer is there to post. Whatever finds no slot or chunk now is tried
 // again on the next completion, which is sure to come.
 func (s *Stream) pumpLocked() {
@@ -56,7 +82,7 @@ func (s *Stream) pumpLocked() {
 		return
 	}
 	s.closeWindowsLocked()
-	news := s.granted-s.grantedSent > s.grantAt || s.pulled != s.pulledSent || s.urgent || s.asleep
+	news := s.granted-s.grantedSent > s.grantAt || s.pulledDue || s.urgent || s.asleep
 	var f flags
 	if news && !s.asked {
 		f = flagAsk

@@ -25,7 +25,13 @@ type flow struct {
 	seenAtSweep int64 // messagesIn
 }
 
-const growthFactor = 4
+const (
+	growthFactor = 4
+	// On a NIC a stream that is busy grows to batchingRoom even if its peer never lacks credit. It
+	// then reposts several buffers with one call, and most reads with none.
+	busyReleases = 64
+	batchingRoom = 32 * verbs.BaseCost
+)
 
 // releaseConsumed refills the receive queue and only then grants the room again. It needs readMu.
 func (s *Stream) releaseConsumed() {
@@ -42,6 +48,9 @@ func (s *Stream) releaseConsumed() {
 		s.aimLocked(min(s.target, 2*s.rooms.share()))
 	}
 	s.regrantLocked(s.freed)
+	if s.releases++; s.releases%busyReleases == 0 && !s.caps.Immediate && s.target < batchingRoom {
+		s.mayGrow = true
+	}
 	s.flowMu.Unlock()
 	s.freed, s.copied = 0, 0
 	s.reportProgress()

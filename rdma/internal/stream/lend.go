@@ -1,6 +1,8 @@
 package stream
 
 import (
+	"sync/atomic"
+
 	"github.com/rdmamsgr/rdmamsgr/rdma/internal/pool"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
@@ -21,6 +23,8 @@ type lending struct {
 	lentBytes int64
 	lentNow   int // bytes in lent
 	record    [announcementSize]byte
+
+	backlogged atomic.Bool // read without the lock
 }
 
 // WriteBuffer puts b's bytes in the stream, without copying them if it can.
@@ -83,7 +87,7 @@ func (s *Stream) announceLocked(b *pool.Buffer, region verbs.Region, window verb
 		s.starved = true
 		return false
 	}
-	if s.announced-s.shut == verbs.MaxWindows || s.link.Slots() < 2 || s.lentNow > 0 && s.lentNow+b.Len() > s.env.Pool.StreamShare() {
+	if s.announced-s.shut == verbs.MaxWindows || s.link.Slots() < 2 || s.lentNow > 0 && !s.env.Pool.MayLend(s.lentNow+b.Len()) {
 		return false
 	}
 	chunk, ok := s.bufferForLocked(announcementSize)
@@ -96,6 +100,7 @@ func (s *Stream) announceLocked(b *pool.Buffer, region verbs.Region, window verb
 	s.announced++
 	s.lentBytes += int64(len(data))
 	s.lentNow += len(data)
+	s.noteBacklogLocked()
 	record := announcement{remote: window.Next(data), length: len(data)}.append(s.record[:0])
 	s.link.Queue(verbs.Work{Op: verbs.OpBind, Window: window, Data: data, Region: region}, nil)
 	s.queueRecordLocked(chunk, kindBuffer, 0, record)
@@ -122,8 +127,16 @@ func (s *Stream) closeWindowsLocked() {
 		s.link.Queue(verbs.Work{Op: verbs.OpInvalidate, Window: s.windows[i]}, invalidation{s, s.lent[i]})
 		s.lent[i] = nil
 	}
+	s.noteBacklogLocked()
 	_ = s.ringLocked() // an error ends the stream
 	s.wakeWriterLocked()
+}
+
+// noteBacklogLocked says whether the peer has so much to pull that this end can sleep and wake
+// again before it runs out. The processor is then better left to the pulling.
+func (s *Stream) noteBacklogLocked() {
+	const longPull = 8 << 20
+	s.backlogged.Store(s.announced-s.shut >= 2 && (s.lentNow >= longPull || s.caps.Software))
 }
 
 // invalidation holds a buffer until its window is known to be shut.

@@ -48,9 +48,9 @@ type rogue struct {
 func newRogue(t *testing.T) *rogue {
 	budget, metrics := verbs.NewBudget(8<<20, ""), perf.NewSet()
 	buffers := must(pool.New(budget, budget, metrics, false))
-	d := must(dispatcher.New(shm.Open(budget, buffers.Arena), dispatcher.Config{Shards: 1, Budget: budget, Metrics: metrics}))
+	d := must(dispatcher.New(shm.Open(shm.Options{Budget: budget, Pool: buffers.Arena}), dispatcher.Config{Shards: 1, Budget: budget, Metrics: metrics}))
 	rooms := NewRooms(2 << 20)
-	queues := must(shm.Open(budget, buffers.Arena).NewQueues())
+	queues := must(shm.Open(shm.Options{Budget: budget, Pool: buffers.Arena}).NewQueues())
 	r := &rogue{victim: must(New(Env{buffers, metrics}, d, rooms)), qp: must(queues.NewQP(verbs.QPConfig{}))}
 
 	passive, active := must(r.victim.Prepare(verbs.Path{Passive: true})), must(r.qp.Prepare(verbs.Path{}))

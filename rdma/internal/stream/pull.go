@@ -1,21 +1,16 @@
 package stream
 
 import (
-	"time"
-
 	"github.com/rdmamsgr/rdmamsgr/dispatcher"
-	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/qp"
-	"github.com/rdmamsgr/rdmamsgr/rdma/internal/pool"
 	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
 const (
 	// copyPiece bounds how long an immediate READ holds the post lock.
-	copyPiece = 256 << 10
-	// readPiece is the size of one READ on a NIC, and maxReads how many are posted together.
-	readPiece = 256 << 10
-	maxReads  = 16
+	copyPiece = 1 << 20
+	// maxReads is how many READs are posted together on a NIC.
+	maxReads = 16
 	// stageSize is how much a plain Read pulls at once on a NIC.
 	stageSize = maxReads * qp.ChunkSize
 )
@@ -28,6 +23,7 @@ type puller struct {
 	parsed    bool
 	rest      announcement // what is neither pulled nor being pulled
 	pullCount int64
+	pieces    []piece // ReadBuffer's plan
 
 	// A NIC cannot write to the Go heap, so a plain Read pulls into chunks, which are copied to
 	// stage as they complete. That outlasts a deadline: the next Read finds the bytes.
@@ -65,13 +61,11 @@ func (s *Stream) advancePull(n int) {
 	s.parsed, s.stage = false, nil
 	s.consume()
 	s.releaseConsumed()
-	s.link.Lock()
-	s.pulled++
-	s.pumpLocked()
-	s.link.Unlock()
 	s.inMu.Lock()
 	s.unpulled--
+	waiting := s.unpulled
 	s.inMu.Unlock()
+	s.returnBuffer(waiting)
 	s.hangUpIfDone()
 }
 
@@ -124,12 +118,13 @@ func (s *Stream) pullNow(into []byte) (err error) {
 }
 
 // awaitSends waits until ready, which runs under the post lock, and only while the QP is healthy.
-func (s *Stream) awaitSends(ready func() bool) error {
+// Without spin it sleeps at once.
+func (s *Stream) awaitSends(spin bool, ready func() bool) error {
 	for {
 		s.link.Lock()
 		err := s.link.Err()
 		done := err == nil && ready()
-		if done {
+		if err == nil {
 			err = s.link.Ring()
 		}
 		s.pullWaits = err == nil && !done
@@ -140,12 +135,14 @@ func (s *Stream) awaitSends(ready func() bool) error {
 		if err := s.readBlocked(); err != nil {
 			return err
 		}
-		s.pulledIn.Wait()
+		if !spin || !s.pulledIn.Poll() {
+			s.pulledIn.Park()
+		}
 	}
 }
 
 func (s *Stream) awaitStaged() error {
-	return s.awaitSends(func() bool { return s.link.Done(s.stagedBy) })
+	return s.awaitSends(true, func() bool { return s.link.Done(s.stagedBy) })
 }
 
 // bounce is a chunk that a READ fills.
@@ -164,7 +161,7 @@ func (s *Stream) stagePull() error {
 	if s.stage == nil {
 		s.stage = make([]byte, min(stageSize, s.rest.length))
 	}
-	return s.awaitSends(func() bool {
+	return s.awaitSends(true, func() bool {
 		n := 0
 		for n < len(s.stage) && s.rest.length > 0 && s.slotsLocked() > 0 {
 			chunk := s.link.TakeChunk(true)
@@ -198,75 +195,4 @@ func (s *Stream) skipAnnounced(n int) (int, error) {
 	}
 	s.advancePull(0)
 	return n, nil
-}
-
-// ReadBuffer fills b, and shows each piece to each. After an error the stream's position is unknown, so it is aborted.
-func (s *Stream) ReadBuffer(b *pool.Buffer, each func(piece []byte)) error {
-	s.readMu.Lock()
-	defer s.readMu.Unlock()
-	if err := s.readBlocked(); err != nil || b.Len() == 0 {
-		return err
-	}
-	if err := s.await(); err != nil {
-		return err
-	}
-	for into := b.Bytes(); len(into) > 0; {
-		n, err := s.readPart(b, into)
-		if err != nil {
-			s.Abort()
-			return err
-		}
-		each(into[:n])
-		into = into[n:]
-	}
-	return nil
-}
-
-func (s *Stream) readPart(b *pool.Buffer, into []byte) (int, error) {
-	if err := s.awaitMore(); err != nil {
-		return 0, err
-	}
-	if !s.atAnnouncement() {
-		return s.copyOut(into), nil
-	}
-	if s.pullCount++; s.pullCount%sampleEvery == 1 {
-		defer func(began time.Time) { s.env.Metrics.Observe(perf.PullTime, time.Since(began)) }(time.Now())
-	}
-	if !s.caps.Immediate && len(s.staged) == 0 && b.From(s.env.Pool) {
-		if region, ok := s.regionOf(b); ok {
-			return s.pullInto(b, region, into)
-		}
-	}
-	return s.pullBytes(into[:min(len(into), copyPiece)])
-}
-
-// pullInto lets the NIC write to b. Each READ holds a reference, so a caller that gives up can
-// release b at once.
-func (s *Stream) pullInto(b *pool.Buffer, region verbs.Region, into []byte) (int, error) {
-	rest, err := s.announcedRest()
-	if err != nil {
-		return 0, err
-	}
-	into = into[:min(len(into), rest.length)]
-	for left := into; len(left) > 0 && err == nil; {
-		err = s.awaitSends(func() bool {
-			before := len(left)
-			for len(left) > 0 && s.slotsLocked() > verbs.SendDepth-1-2*maxReads {
-				piece := left[:min(len(left), readPiece)]
-				left = left[len(piece):]
-				b.Retain()
-				s.link.Queue(verbs.Work{Op: verbs.OpRead, Data: piece, Region: region, Remote: rest.take(len(piece))}, b)
-			}
-			s.stagedBy = s.link.Next()
-			return len(left) < before
-		})
-	}
-	if err == nil {
-		err = s.awaitStaged()
-	}
-	if err != nil {
-		return 0, err
-	}
-	s.advancePull(len(into))
-	return len(into), nil
 }

@@ -18,6 +18,7 @@ type reader struct {
 	next      int        // the first of queue that is not consumed
 	lastBatch int        // the length of the last queue of small messages
 	mayGrow   bool
+	releases  uint
 	consumed  []verbs.Loan
 	freed     int   // the cost of the segments consumed since the last release
 	copied    int64 // bytes, since the last release
@@ -66,7 +67,7 @@ func (s *Stream) await() error {
 			return err
 		}
 		s.letWriterRunAhead()
-		if !s.readable.Poll() {
+		if s.backlogged.Load() || !s.readable.Poll() {
 			s.releaseConsumed()
 			s.readable.Park()
 		}

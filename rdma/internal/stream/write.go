@@ -34,6 +34,8 @@ type writer struct {
 	granted, grantedSent uint32
 	grantAt              uint32 // an untold grant above this deserves a message of its own
 	pulled, pulledSent   uint16
+	pulledDue            bool        // pulled deserves a message of its own
+	returnTimer          *time.Timer // set while it may not get one
 	connected            bool
 	asleep               bool // the writer is, for want of credit, and the peer has not been told
 	urgent               bool
@@ -183,7 +185,7 @@ func (s *Stream) stallLocked(wait bool) {
 	}
 	s.writerWaits = true
 	s.link.Unlock()
-	if !s.writable.Poll() {
+	if s.backlogged.Load() || !s.writable.Poll() {
 		s.link.Lock()
 		s.asleep = s.writerWaits && s.starved
 		s.pumpLocked()
@@ -349,7 +351,7 @@ func (s *Stream) headerLocked(into []byte, k kind, f flags) []byte {
 		f |= flagAnswer
 		s.owesAnswer = false
 	}
-	s.grantedSent, s.pulledSent = s.granted, s.pulled
+	s.grantedSent, s.pulledSent, s.pulledDue = s.granted, s.pulled, false
 	binary.LittleEndian.PutUint64(into, uint64(makeHeader(k, f, s.pulled, s.granted)))
 	return into[:headerSize]
 }

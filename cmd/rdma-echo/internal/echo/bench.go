@@ -65,7 +65,11 @@ func (o Options) plan() plan {
 	case p.Sink && o.Rate == 0:
 		// Confirming half the window at a time keeps the reverse path all but idle, and two
 		// confirmations always fit a stream, so the server never waits for a sender to read.
-		p.Depth = cmp.Or(uint32(o.Depth), 2*max(min(2<<20/p.Size, 8192)/uint32(o.Conns), 2))
+		half := max(min(2<<20/p.Size, 8192)/uint32(o.Conns), 2)
+		if o.API == APIStream && o.Pooled && !o.Verify {
+			half = max(half, 8) // such a sender sleeps, and its depth takes no memory
+		}
+		p.Depth = cmp.Or(uint32(o.Depth), 2*half)
 		p.Batch = (p.Depth + 1) / 2
 	}
 	return p

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 
+	"github.com/rdmamsgr/rdmamsgr/config"
 	"github.com/rdmamsgr/rdmamsgr/rdma"
 )
 
@@ -49,7 +50,7 @@ func newReceiver(ctx context.Context, stack *rdma.Stack, conn *rdma.Conn, p plan
 // receive reads every byte of at least one message, and with echo writes it back.
 func (r *receiver) receive(echo bool) error {
 	if r.plan.Pooled {
-		return r.receiveBuffer(echo)
+		return r.receiveBuffers(echo)
 	}
 	size := int(r.plan.Size)
 	for r.end-r.start < size {
@@ -78,19 +79,40 @@ func (r *receiver) receive(echo bool) error {
 	return nil
 }
 
-func (r *receiver) receiveBuffer(echo bool) error {
+// A sink on verbs pulls several buffers with one call, to keep the device busy.
+const maxOverlap, overlapBytes = 8, 8 << 20
+
+func (r *receiver) receiveBuffers(echo bool) error {
+	size, count := int(r.plan.Size), 1
+	if r.conn.Transport() == config.Verbs { // a sender always finishes its batch
+		count = min(overlapBytes/size, int(uint64(r.plan.Batch)-r.count%uint64(r.plan.Batch)), maxOverlap)
+	}
 	// TryAlloc may use a reserve that senders cannot, so that they do not starve their own echoes.
-	b, err := r.stack.TryAlloc(int(r.plan.Size))
+	b, err := r.stack.TryAlloc(size)
 	if errors.Is(err, rdma.ErrExhausted) {
-		b, err = r.stack.Alloc(r.ctx, int(r.plan.Size))
+		b, err = r.stack.Alloc(r.ctx, size)
 	}
 	if err != nil {
 		return err
 	}
-	defer r.holder.keep(b)
-	if err := r.conn.ReadBuffer(b); err != nil {
-		return err
+	buffers := append(make([]*rdma.Buffer, 0, maxOverlap), b)
+	for len(buffers) < count {
+		if b, err = r.stack.TryAlloc(size); err != nil {
+			break
+		}
+		buffers = append(buffers, b)
 	}
+	err = r.conn.ReadBuffer(buffers...)
+	for _, b := range buffers {
+		if err == nil {
+			err = r.take(b, echo)
+		}
+		r.holder.keep(b)
+	}
+	return err
+}
+
+func (r *receiver) take(b *rdma.Buffer, echo bool) error {
 	r.count++
 	switch {
 	case echo:
