@@ -17,9 +17,13 @@ const (
 // ordinary spin.
 const emulationFactor = 32
 
-// emulated reports that even the fastest empty poll is several times slower than on any real processor.
+// emulated reports a software device whose fastest empty poll is several times slower than on a
+// real processor.
 func (s *Shard) emulated() bool {
-	const slowPoll, trials = 500 * time.Nanosecond, 8
+	const slowPoll, trials = 250 * time.Nanosecond, 8
+	if !s.dispatcher.caps.Software {
+		return false
+	}
 	for range trials {
 		began := s.now()
 		for range pollsPerAdvice {

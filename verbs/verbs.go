@@ -124,8 +124,9 @@ type Queues interface {
 	// when the budget or the completion queues cannot hold another.
 	NewQP(QPConfig) (QP, error)
 	// Poll fills out with completions from both sides. A result shorter than out means that every
-	// queue was seen empty. Completions of one QP and side keep their order. An error is fatal to
-	// the queues.
+	// queue was seen empty, except that a request which failed unsignalled may wait for a later Poll:
+	// at most until the first after Arm. Completions of one QP and side keep their order. An error
+	// is fatal to the queues.
 	Poll(out []Completion) (int, error)
 	// Release ends loans. When it returns their room can receive again. One QP's loans are released
 	// in the order they were lent, except those of Control messages.

@@ -122,7 +122,7 @@ func (l *Library) do(fn uintptr, args ...uintptr) error {
 	case -1:
 		return explain(errno)
 	}
-	return explain(errnoOf(result))
+	return explain(errnoOf(int32(result)))
 }
 
 // destroy calls a function that frees an object. EIO means that the device was removed, and the
@@ -137,10 +137,7 @@ func (l *Library) destroy(what string, fn, object uintptr) error {
 	return nil
 }
 
-func errnoOf(result uintptr) unix.Errno {
-	code := int32(result)
-	return unix.Errno(max(code, -code))
-}
+func errnoOf(result int32) unix.Errno { return unix.Errno(max(result, -result)) }
 
 // explain adds the likely cause and its fix.
 func explain(errno unix.Errno) error {

@@ -23,7 +23,7 @@ func findSymbol(name string) uintptr {
 	return address
 }
 
-// call calls a C function. It allocates nothing if args is a slice that the caller keeps.
+// call calls a C function.
 //
 //go:uintptrescapes
 func call(fn uintptr, args ...uintptr) uintptr {

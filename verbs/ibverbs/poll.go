@@ -19,7 +19,7 @@ type poller struct {
 	pollCQ, reqNotifyCQ uintptr
 	native              *pollMemory
 	mem                 []byte
-	args                [3]uintptr // kept here so that a call allocates nothing
+	call                hotCall
 	polls               uint32
 	txFirst             bool // the last Poll ran out of room, so the other side may be starving
 
@@ -46,8 +46,7 @@ func (p *poller) close() error {
 
 // poll takes up to limit completions from one queue.
 func (p *poller) poll(cq *completionQueue, limit int) ([]ibvWC, error) {
-	p.args = [3]uintptr{cq.handle, uintptr(limit), addressOf(&p.native.completions)}
-	n := int32(call(p.pollCQ, p.args[:]...))
+	n := p.call.do(p.pollCQ, cq.handle, uintptr(limit), addressOf(&p.native.completions))
 	if n < 0 {
 		return nil, fmt.Errorf("poll a completion queue: the provider returned %d", n)
 	}
@@ -108,9 +107,7 @@ func (s *queues) pollTX(out []verbs.Completion) (n int, err error) {
 				out[n] = verbs.Completion{ID: wc.id, QP: wc.qp, Status: verbs.Status(wc.status)}
 				n++
 			}
-			if len(batch) > 0 && cq.awaited.Add(-int32(len(batch))) < 0 {
-				cq.awaited.Store(0) // flushed requests were never counted
-			}
+			cq.arrived(len(batch))
 			if n == len(out) {
 				p.sweepWanted.Store(true)
 				return n, nil
@@ -121,13 +118,21 @@ func (s *queues) pollTX(out []verbs.Completion) (n int, err error) {
 	return n, nil
 }
 
+// arrived takes n completions off those awaited. Flushed requests were never counted.
+func (cq *completionQueue) arrived(n int) {
+	for n > 0 {
+		if awaited := cq.awaited.Load(); cq.awaited.CompareAndSwap(awaited, max(awaited-int32(n), 0)) {
+			return
+		}
+	}
+}
+
 // Arm re-arms only the queues that have fired. The others are still armed from before.
 func (s *queues) Arm() error {
 	p := &s.poller
 	p.sweepWanted.Store(true)
 	for s.anyArmed() {
-		p.args = [3]uintptr{s.channel, addressOf(&p.native.eventCQ), addressOf(&p.native.eventArgument)}
-		if int32(call(s.dev.lib.fn.getCQEvent, p.args[:]...)) != 0 {
+		if p.call.do(s.dev.lib.fn.getCQEvent, s.channel, addressOf(&p.native.eventCQ), addressOf(&p.native.eventArgument)) != 0 {
 			break // none is pending, or the device is gone, which NextEvent reports
 		}
 		cq := s.queueOf(p.native.eventCQ)
@@ -164,8 +169,7 @@ func (p *poller) arm(cq *completionQueue) error {
 	if cq.armed {
 		return nil
 	}
-	p.args = [3]uintptr{cq.handle, 0}
-	if result := call(p.reqNotifyCQ, p.args[:2]...); int32(result) != 0 {
+	if result := p.call.do(p.reqNotifyCQ, cq.handle, 0, 0); result != 0 {
 		return fmt.Errorf("arm a completion queue: %w", explain(errnoOf(result)))
 	}
 	cq.armed = true

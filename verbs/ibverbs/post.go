@@ -15,7 +15,7 @@ type poster struct {
 	postSend uintptr
 	native   *sendMemory
 	mem      []byte
-	args     [3]uintptr // kept here so that a call allocates nothing
+	call     hotCall
 }
 
 // sendMemory is touched from the front, so a QP that posts short chains costs one page.
@@ -88,9 +88,8 @@ func (q *queuePair) postChain(work []verbs.Work) (n int, err error) {
 		q.tx.awaited.Add(signalled)
 	}
 	p.native.bad = 0
-	p.args = [3]uintptr{q.handle, addressOf(&requests[0].wr), addressOf(&p.native.bad)}
 	built := n
-	if result := call(p.postSend, p.args[:]...); int32(result) != 0 {
+	if result := p.call.do(p.postSend, q.handle, addressOf(&requests[0].wr), addressOf(&p.native.bad)); result != 0 {
 		n, err = q.refused(built, result)
 	}
 	if binds {
@@ -101,7 +100,7 @@ func (q *queuePair) postChain(work []verbs.Work) (n int, err error) {
 
 // refused works out how many requests are live. A provider that names no bad request has queued
 // them all, and only its doorbell failed.
-func (q *queuePair) refused(built int, result uintptr) (live int, err error) {
+func (q *queuePair) refused(built int, result int32) (live int, err error) {
 	native := q.poster.native
 	for live < built && addressOf(&native.requests[live].wr) != native.bad {
 		live++

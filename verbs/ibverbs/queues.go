@@ -186,7 +186,9 @@ func (s *queues) releaseTX(cq *completionQueue) {
 	s.poller.sweepWanted.Store(true) // the QP may have left completions behind
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	cq.reserved -= verbs.SendDepth
+	if cq.reserved -= verbs.SendDepth; cq.reserved == 0 {
+		cq.awaited.Store(0) // some requests never complete
+	}
 }
 
 func (s *queues) Release(loans []verbs.Loan) error { return s.buffers.release(loans) }

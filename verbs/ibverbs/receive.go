@@ -28,7 +28,7 @@ type bufferPool struct {
 	mu         sync.Mutex // never held while memory is registered or the budget is asked
 	table      slabTable
 	native     *receiveMemory
-	args       [3]uintptr
+	call       hotCall
 	chain      [receiveBatch]*buffer
 	generation uint32
 	held       int       // posted or lent, over all receivers
@@ -163,12 +163,11 @@ func (p *bufferPool) postLocked(r *receiver, chain []*buffer) error {
 		}
 	}
 	p.native.bad = 0
-	p.args = [3]uintptr{r.handle, addressOf(&requests[0].wr), addressOf(&p.native.bad)}
-	result := call(r.post, p.args[:]...)
+	result := p.call.do(r.post, r.handle, addressOf(&requests[0].wr), addressOf(&p.native.bad))
 
 	posted := len(chain)
 	var err error
-	if int32(result) != 0 {
+	if result != 0 {
 		err = fmt.Errorf("post a receive buffer to %s: %w", p.dev.name, errnoOf(result))
 		for i, b := range chain {
 			if i > posted || addressOf(&requests[i].wr) == p.native.bad {

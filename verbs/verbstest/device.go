@@ -40,7 +40,7 @@ type freedNumber struct {
 func (f *Fabric) Wrap(inner verbs.Device) verbs.Device {
 	caps := inner.Caps()
 	d := &device{fabric: f, inner: inner, innerCaps: caps, caps: verbs.Caps{
-		Name: caps.Name, Link: caps.Link,
+		Name: caps.Name, Link: caps.Link, Software: caps.Software,
 		RoomUnit: verbs.BaseCost, MaxCost: verbs.BaseCost,
 		Windows:          caps.Windows && !f.options.NoWindows,
 		LastReceiveEvent: !f.options.NoLastReceiveEvent,
