@@ -30,7 +30,8 @@ func newLease(slowness time.Duration) lease {
 	return lease{period: slowness * time.Millisecond, patience: slowness * 30 * time.Microsecond, penalty: minPenalty}
 }
 
-func (s *Shard) now() time.Duration { return time.Since(s.start) + 1 }
+// Now is the shard's monotonic clock, which is never zero.
+func (s *Shard) Now() time.Duration { return time.Since(s.start) + 1 }
 
 func (l *lease) trusted(s *Shard) bool { return l.doubt == 0 || s.parked.Load() == 0 }
 
@@ -44,7 +45,7 @@ func (l *lease) leave(s *Shard) {
 		l.leftAt = 0 // it goes to sleep, and arms
 	} else if (l.timing > 0 || l.doubt > 0) && l.leftAt == 0 && s.parked.Load() > 0 {
 		l.timing--
-		l.leftAt = s.now()
+		l.leftAt = s.Now()
 	}
 }
 
@@ -52,7 +53,7 @@ func (l *lease) leave(s *Shard) {
 func (l *lease) visit(s *Shard) {
 	l.visits++
 	if l.leftAt != 0 {
-		l.judge(s.wakes.Load() != l.wakesAtExit && s.now()-l.leftAt > l.patience)
+		l.judge(s.wakes.Load() != l.wakesAtExit && s.Now()-l.leftAt > l.patience)
 	}
 }
 
@@ -73,7 +74,7 @@ func (l *lease) judge(harm bool) {
 func (l *lease) lapsed(s *Shard) bool {
 	lapsed := l.visits == l.visitsAtTick
 	l.visitsAtTick = l.visits
-	if s.expected && s.wakes.Load() != l.wakesAtExit && (lapsed || l.leftAt != 0 && s.now()-l.leftAt > l.patience) {
+	if s.expected && s.wakes.Load() != l.wakesAtExit && (lapsed || l.leftAt != 0 && s.Now()-l.leftAt > l.patience) {
 		l.judge(true)
 	}
 	return lapsed

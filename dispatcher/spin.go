@@ -25,11 +25,11 @@ func (s *Shard) emulated() bool {
 		return false
 	}
 	for range trials {
-		began := s.now()
+		began := s.Now()
 		for range pollsPerAdvice {
 			s.pass()
 		}
-		if s.now()-began < pollsPerAdvice*slowPoll {
+		if s.Now()-began < pollsPerAdvice*slowPoll {
 			return false
 		}
 	}
@@ -85,7 +85,7 @@ func (s *Shard) spareWakeups() {
 
 // Pause spins for d without polling, unless spinning is turned off or others are waiting to run.
 func (s *Shard) Pause(d time.Duration) {
-	for end := s.now() + d; s.dispatcher.cfg.Spin && s.awake.Load() == 0 && s.now() < end; {
+	for end := s.Now() + d; s.dispatcher.cfg.Spin && s.awake.Load() == 0 && s.Now() < end; {
 		continue
 	}
 }

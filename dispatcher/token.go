@@ -56,7 +56,13 @@ func (s *Shard) handOver(mustArm bool) {
 	case s.armed || s.broken:
 	case !s.expected || !s.spin.Pays() || !s.lease.trusted(s):
 		s.arm()
-	case !s.ticking:
+	default:
+		s.startTicking()
+	}
+}
+
+func (s *Shard) startTicking() {
+	if !s.ticking && !s.broken {
 		s.ticking = true
 		s.setTick(time.Now().Add(s.lease.period))
 	}

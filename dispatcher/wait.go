@@ -132,3 +132,17 @@ func (s *Shard) Progress() {
 		s.release()
 	}
 }
+
+// Attend is Progress for a goroutine that never waits, and is all but sure to be back within
+// microseconds. It takes a lease, so that peers need not wake the shard's goroutine. Expect ends that.
+func (s *Shard) Attend() {
+	if !s.dispatcher.cfg.Spin || s.token.Load() != 0 || !s.tryAcquire() {
+		return
+	}
+	s.spareWakeups()
+	s.counts.byWaiter += int64(s.pass())
+	s.lease.visits++
+	s.expected, s.lease.leftAt = true, 0
+	s.startTicking()
+	s.release()
+}

@@ -70,10 +70,12 @@ type Call struct {
 	async, borrow bool
 	ping          bool // a keepalive, not a message
 	id            uint64
+	ctx           context.Context // set if it may be watched
 
 	// Guarded by session.mu while the call is in its table.
 	sent    bool
 	parked  bool
+	watched bool    // set only by its own goroutine
 	started instant // zero unless sampled
 	stop    func() bool
 
@@ -123,7 +125,7 @@ func (p *Peer) call(ctx context.Context, msg, reply *Message, borrow bool) error
 		return notDelivered(ErrWouldBlock)
 	}
 	c := p.m.calls.get()
-	c.borrow = borrow
+	c.ctx, c.borrow = ctx, borrow
 	c.reply.Front, c.reply.Middle = reply.Front, reply.Middle
 	if reply.Buffer == nil {
 		c.reply.Data = reply.Data
@@ -169,7 +171,10 @@ func (s *session) pollable(c *Call) *link {
 
 // park leaves c's answer to the reader goroutine.
 func (s *session) park(c *Call) {
-	s.calls.park(c)
+	if s.calls.park(c) && c.ctx != nil {
+		s.watch(c)
+	}
+	s.endFlood()
 	s.link.recallReader()
 }
 
@@ -188,7 +193,7 @@ func (s *session) await(ctx context.Context, c *Call, poll *link) error {
 	}
 	s.asleep.Add(1)
 	defer s.asleep.Add(-1)
-	if cancelled := ctx.Done(); cancelled != nil {
+	if cancelled := ctx.Done(); cancelled != nil && !c.watched {
 		select {
 		case <-c.done:
 			return c.err
@@ -320,6 +325,10 @@ func (r *reader) complete(c *Call) {
 func (s *session) cancelCall(c *Call, why error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.cancelCallLocked(c, why)
+}
+
+func (s *session) cancelCallLocked(c *Call, why error) {
 	if s.calls.find(c.id) != c {
 		return
 	}

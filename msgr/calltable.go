@@ -15,6 +15,7 @@ type callTable struct {
 	count   uint32
 	pending int
 	parked  int // those whose answer the reader goroutine has to deliver
+	watched int // those of them that rely on the contextWatch
 }
 
 var errTooManyCalls = fmt.Errorf("the session has %d calls in progress", slotMask+1)
@@ -42,11 +43,14 @@ func (t *callTable) find(id uint64) *Call {
 	return nil
 }
 
-func (t *callTable) park(c *Call) {
-	if t.find(c.id) == c && !c.parked {
-		c.parked = true
-		t.parked++
+// park reports whether c waits, and was not parked before.
+func (t *callTable) park(c *Call) bool {
+	if t.find(c.id) != c || c.parked {
+		return false
 	}
+	c.parked = true
+	t.parked++
+	return true
 }
 
 func (t *callTable) remove(c *Call) {
@@ -55,6 +59,9 @@ func (t *callTable) remove(c *Call) {
 	t.pending--
 	if c.parked {
 		t.parked--
+	}
+	if c.watched {
+		t.watched--
 	}
 }
 

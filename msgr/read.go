@@ -17,7 +17,7 @@ const (
 	// maxControlPayload bounds frames other than messages, once the handshake is over.
 	maxControlPayload = 256
 	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
-	ackEvery = 1 << 20
+	ackEvery = 2 << 20
 	// maxEmptyWakes is how often the reader may wake to nothing before it blocks in Read instead.
 	maxEmptyWakes = 64
 )

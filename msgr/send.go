@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
 )
@@ -18,11 +17,6 @@ const (
 	maxAttachedReply = 1 << 20
 	// pieceSize is how much of a large body is copied and checksummed while it is in the cache.
 	pieceSize = 64 << 10
-
-	// Messages that follow each other within burstGap are written in batches.
-	burstGap    = 2 * time.Microsecond
-	directBatch = 32 << 10
-	socketBatch = 64 << 10
 )
 
 // envelope is what goes with a Message on its way to the queue.
@@ -37,13 +31,6 @@ type envelope struct {
 }
 
 func (e *envelope) exempt() bool { return e.kind >= wire.KindReply && e.kind <= wire.KindCancel }
-
-// burst tells a run of messages from a lone one.
-type burst struct {
-	streak    int     // messages queued since one was last received
-	lastWrite instant // when a sender that was part of a streak last wrote
-	unflushed int     // bytes queued since the last write
-}
 
 var errCephCall = errors.New("a Ceph peer takes no calls; use Send, and Handle for its answer")
 
@@ -197,8 +184,8 @@ func (s *session) queued(e *envelope, size int) {
 		s.flushIfFull(l)
 	case e.exempt() || e.call != nil && !e.call.async:
 		s.flush()
-	case s.kicked:
-		s.flushIfFull(l)
+	case s.kicked || s.burst.floodTimer != nil:
+		s.continueBurst(l)
 	default:
 		s.flushUnlessBurst()
 	}
@@ -217,12 +204,6 @@ func (s *session) othersWillSend(l *link, e *envelope) bool {
 	return e.call != nil && s.calls.pending > 1 || e.request != nil && s.parallel.workers > 1
 }
 
-func (s *session) flushIfFull(l *link) {
-	if s.burst.unflushed >= l.batchSize() {
-		s.flush()
-	}
-}
-
 func (s *session) expectReply(e *envelope) {
 	c := e.call
 	if c == nil || s.calls.find(e.id) != c {
@@ -232,24 +213,4 @@ func (s *session) expectReply(e *envelope) {
 		c.started = s.m.now()
 	}
 	e.poll = s.pollable(c)
-}
-
-// flushUnlessBurst writes a lone message at once. In a burst it wakes the writer goroutine instead,
-// so that the sender can go on to fill a batch, and the writer sees to whatever is left.
-func (s *session) flushUnlessBurst() {
-	if s.burst.streak++; s.burst.streak == 1 {
-		s.flush()
-	} else if s.m.now()-s.burst.lastWrite < burstGap {
-		s.kick()
-	} else {
-		s.flush()
-		s.burst.lastWrite = s.m.now()
-	}
-}
-
-func (l *link) batchSize() int {
-	if l.direct != nil {
-		return directBatch
-	}
-	return socketBatch
 }

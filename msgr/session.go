@@ -53,13 +53,14 @@ type session struct {
 	lost     *error // the latest loss
 	peerGone bool   // the peer has said on this link that it is draining
 
-	inSeq    uint64
-	window   receiveWindow
-	calls    callTable
-	serving  map[uint64]*handlerContext // queued calls, by the caller's ID
-	ordered  runQueue
-	parallel runQueue
-	diverted runQueue
+	inSeq        uint64
+	window       receiveWindow
+	calls        callTable
+	contextWatch contextWatch
+	serving      map[uint64]*handlerContext // queued calls, by the caller's ID
+	ordered      runQueue
+	parallel     runQueue
+	diverted     runQueue
 
 	activity activity
 	stats    sessionStats
@@ -118,6 +119,7 @@ func (s *session) wait(ctx context.Context) error {
 		s.changed = make(chan struct{})
 	}
 	changed := s.changed
+	s.endFlood()
 	s.link.recallReader()
 	s.mu.Unlock()
 	defer s.mu.Lock()
@@ -251,6 +253,7 @@ func (s *session) finish(why error, stage uint64) {
 	s.unlink(why, farewell)
 	dropped := s.forgetPeer(why, true)
 	s.peer.sessions[s.lane].CompareAndSwap(s, nil) // only now, so that Flush finds it or the loss
+	s.contextWatch.end()
 	s.settleWindow()
 	s.broadcast()
 

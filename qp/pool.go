@@ -59,6 +59,7 @@ func (p *Pool) Get(cfg verbs.QPConfig) (*QP, error) {
 		}
 		q.spare.owner = q
 	}
+	q.pusher, _ = device.(verbs.Pusher)
 	p.metrics.Add(perf.QPsActive, 1)
 	return q, nil
 }

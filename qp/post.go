@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"encoding/binary"
 	"fmt"
 
 	"github.com/rdmamsgr/rdmamsgr/perf"
@@ -69,25 +70,25 @@ func (q *QP) batchHolds() bool {
 	return false
 }
 
-// Send posts one inline message by itself, which lets a NIC take it with the doorbell.
-// The caller holds the post lock and has checked Err and Slots.
-func (q *QP) Send(parts [][]byte) error {
-	if !q.immediate {
-		q.Queue(verbs.Work{Op: verbs.OpSend, Inline: parts}, nil)
-		return q.Ring()
+// Push posts one inline message by itself, which lets a NIC take it with the doorbell: head, in
+// little-endian order, and then body. The caller holds the post lock and has checked Err and Slots.
+func (q *QP) Push(head uint64, body []byte) error {
+	if q.pusher == nil {
+		return q.pushAsWork(head, body)
 	}
-	// Nothing is ever inflight, so there is nothing to number or to hold.
-	work := q.batch[:1]
-	work[0].Inline = parts
-	_, err := q.device.Post(work)
-	work[0].Inline = nil
-	q.counts.doorbells++
-	q.counts.requests++
-	q.counts.inline++
-	if err != nil {
+	q.counts.pushed++ // nothing is ever inflight, so there is nothing to number or to hold
+	if err := q.pusher.Push(head, body); err != nil {
 		return q.refused(err)
 	}
 	return nil
+}
+
+func (q *QP) pushAsWork(head uint64, body []byte) error {
+	q.parts = [...][]byte{binary.LittleEndian.AppendUint64(q.head[:0], head), body}
+	q.Queue(verbs.Work{Op: verbs.OpSend, Inline: q.parts[:]}, nil)
+	err := q.Ring()
+	q.parts[1] = nil
+	return err
 }
 
 func (q *QP) post() error {

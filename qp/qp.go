@@ -27,6 +27,7 @@ type QP struct {
 
 	// Fixed at construction.
 	device     verbs.QP
+	pusher     verbs.Pusher // the same, or nil
 	pool       *Pool
 	number     uint32
 	generation uint32 // tells this QP's completions from those of an earlier one with its number
@@ -49,11 +50,13 @@ type QP struct {
 	holds     [verbs.SendDepth]Hold
 	spare     *Chunk // the chunk that is always this QP's, while it is not in use
 	counts    counts
+	head      [8]byte // with parts, the message of Push
+	parts     [2][]byte
 }
 
 const closedFlag = 1 << 63
 
-type counts struct{ doorbells, requests, signalled, inline int64 }
+type counts struct{ doorbells, requests, signalled, inline, pushed int64 }
 
 // Hold is something that must outlive a request. It is released, under the post lock, when the
 // device is done with the request.
@@ -174,10 +177,10 @@ func (q *QP) Destroy() error {
 // Count adds the QP's counters to c. It needs the post lock.
 func (q *QP) Count(c *perf.Counts) {
 	c[perf.InflightWork] += int64(q.Inflight())
-	c[perf.Doorbells] += q.counts.doorbells
-	c[perf.WorkRequests] += q.counts.requests
+	c[perf.Doorbells] += q.counts.doorbells + q.counts.pushed
+	c[perf.WorkRequests] += q.counts.requests + q.counts.pushed
 	c[perf.SignalledWork] += q.counts.signalled
-	c[perf.InlineSends] += q.counts.inline
+	c[perf.InlineSends] += q.counts.inline + q.counts.pushed
 }
 
 // StatusError is a completion that failed.

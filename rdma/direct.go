@@ -35,3 +35,11 @@ func (d *Direct) ReadBuffer(b *Buffer, each func(piece []byte)) error {
 func (d *Direct) TryWriteBuffer(b *Buffer) bool {
 	return (*stream.Stream)(d).TryWriteBuffer((*pool.Buffer)(b))
 }
+
+// Attend polls the device once, for a goroutine that writes without pause and calls it every few
+// microseconds. That spares the process a wake-up for each grant of credit. If the calls stop
+// without Leave, the next read on the device may be late by a millisecond or two.
+func (d *Direct) Attend() { (*stream.Stream)(d).Shard().Attend() }
+
+// Leave ends a series of Attend.
+func (d *Direct) Leave() { (*stream.Stream)(d).Shard().Expect() }

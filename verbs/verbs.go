@@ -190,6 +190,13 @@ type QP interface {
 	Destroy() error
 }
 
+// Pusher is what the QP of an Immediate device may offer besides.
+type Pusher interface {
+	// Push is a short way to Post one send: head, in little-endian order, and then body.
+	// The QP is connected and has not failed.
+	Push(head uint64, body []byte) error
+}
+
 // Path is the TCP connection beside which a QP is set up. The device's address follows from it.
 type Path struct {
 	Local, Remote netip.Addr

@@ -13,7 +13,7 @@ import (
 const (
 	cacheLine    = 64
 	recordHeader = 16
-	maxCost      = 32 << 10
+	maxCost      = 64 << 10
 
 	headerSize = 4 << 10
 	floorEnd   = headerSize + verbs.MinRoom + verbs.BaseCost
@@ -126,3 +126,9 @@ func (b *bell) ring(slot uint32) {
 
 // stampUnordered stamps a record that the peer cannot reach until an earlier one is published.
 func (r *record) stampUnordered(stamp uint64) { *(*uint64)(unsafe.Pointer(&r.stamp)) = stamp }
+
+// addUnordered adds to a counter that has one writer, without a barrier. A reader that needs the
+// latest value must be ordered after the writer by a lock.
+//
+//go:norace
+func addUnordered(counter *atomic.Uint32, n uint32) { *(*uint32)(unsafe.Pointer(counter)) += n }

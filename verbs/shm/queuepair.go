@@ -31,7 +31,8 @@ type queuePair struct {
 	_        [cacheLine]byte
 	sender   // Post's own
 
-	lent, returned [numAreas]atomic.Uint32 // records, in all
+	// Records, in all. Once the peer has left a ring its lent count is final, and resize orders it.
+	lent, returned [numAreas]atomic.Uint32
 
 	resize   sync.Mutex // guards what follows
 	current  ringID     // the ring that the peer was last asked to use

@@ -97,7 +97,7 @@ func (q *queuePair) receiveData(out []verbs.Completion) int {
 		q.expect++
 	}
 	if n > 0 {
-		q.lent[q.in.id.area()].Add(uint32(n))
+		addUnordered(&q.lent[q.in.id.area()], uint32(n))
 	}
 	return n
 }

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 
@@ -62,6 +63,26 @@ func (q *queuePair) Post(work []verbs.Work) (posted int, err error) {
 	return posted, err
 }
 
+// Push implements verbs.Pusher.
+func (q *queuePair) Push(head uint64, body []byte) error {
+	const headSize = 8
+	length := headSize + len(body)
+	into := q.out.mem[q.out.at:]
+	if q.mustJump() || length > len(into)-recordHeader {
+		work := [...]verbs.Work{{Inline: [][]byte{binary.LittleEndian.AppendUint64(nil, head), body}}}
+		_, err := q.Post(work[:])
+		return err
+	}
+	binary.LittleEndian.PutUint64(into[recordHeader:], head)
+	verbs.Copy(into[recordHeader+headSize:], body)
+	q.advance(length)
+	q.seal(recordAt(into), length, 0)
+	q.publish()
+	return nil
+}
+
+func (q *queuePair) mustJump() bool { return ringID(q.peerHeader.want.Load()) != q.out.id }
+
 func (q *queuePair) send(w *verbs.Work) error {
 	if want := ringID(q.peerHeader.want.Load()); want != q.out.id {
 		if !want.valid() {
@@ -83,19 +104,11 @@ func (q *queuePair) send(w *verbs.Work) error {
 	}
 	at := recordHeader
 	for _, part := range w.Inline {
-		if len(part) == 8 { // a header, which needs no call
-			*(*[8]byte)(into[at:]) = [8]byte(part)
-		} else {
-			verbs.Copy(into[at:], part)
-		}
-		at += len(part)
+		at += verbs.Copy(into[at:], part)
 	}
-	if len(w.Data) > 0 {
-		verbs.Copy(into[at:], w.Data)
-	}
+	verbs.Copy(into[at:], w.Data)
 	if !w.Control {
-		q.out.advance(length)
-		q.claimAhead(cost(length))
+		q.advance(length)
 	}
 	q.seal(recordAt(into), length, 0)
 	return nil
@@ -106,9 +119,12 @@ const (
 	burstFrom     = 4
 )
 
-// claimAhead takes the lines of later records now, during a run of small ones, so that publishing
-// them does not wait for the peer's cache. In a ping-pong it would only take lines from the reader.
-func (q *queuePair) claimAhead(size int) {
+// advance moves past a record. During a run of small ones it takes the lines of later records now,
+// so that publishing them does not wait for the peer's cache. In a ping-pong that would only take
+// lines from the reader.
+func (q *queuePair) advance(length int) {
+	q.out.advance(length)
+	size := cost(length)
 	if heard := q.dataIn(); heard != q.heardAtSend {
 		q.heardAtSend, q.burst = heard, 0
 	}

@@ -82,6 +82,9 @@ func New(env Env, d *dispatcher.Dispatcher, rooms *Rooms) (*Stream, error) {
 	return s, nil
 }
 
+// Shard is what polls for the stream.
+func (s *Stream) Shard() *dispatcher.Shard { return s.link.Shard }
+
 // Prepare returns what the peer needs in order to connect.
 func (s *Stream) Prepare(path verbs.Path) (verbs.Endpoint, error) { return s.link.Prepare(path) }
 

@@ -34,6 +34,11 @@ func makeHeader(k kind, f flags, pulled uint16, granted uint32) header {
 	return header(k) | header(f)<<8 | header(pulled)<<16 | header(granted)<<32
 }
 
+func (h header) put(into []byte) []byte {
+	binary.LittleEndian.PutUint64(into, uint64(h))
+	return into[:headerSize]
+}
+
 func (h header) kind() kind   { return kind(h) }
 func (h header) flags() flags { return flags(h >> 8) }
 

@@ -1,12 +1,12 @@
 package stream
 
 import (
-	"encoding/binary"
 	"net"
 	"sync"
 	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/dispatcher"
+	"github.com/rdmamsgr/rdmamsgr/internal/spin"
 	"github.com/rdmamsgr/rdmamsgr/perf"
 	"github.com/rdmamsgr/rdmamsgr/qp"
 	"github.com/rdmamsgr/rdmamsgr/rdma/internal/socket"
@@ -42,9 +42,9 @@ type writer struct {
 	asked                bool // our control message is not answered yet
 	owesAnswer           bool
 
+	flood spin.Flood
 	head  [headerSize]byte
-	pair  [2][]byte // head, and a whole write
-	parts [][]byte  // head, and the pieces of an inline message
+	parts [][]byte // head, and the pieces of an inline message
 
 	messagesOut, copiedOut                    int64
 	creditStalls, memoryStalls, partialWrites int64
@@ -55,6 +55,8 @@ const (
 	maxChain = 8
 	// minPiece is the least that a write is cut to for want of credit.
 	minPiece = 2 << 10
+	// attendEvery is how often a flood of small writes polls for its own credit.
+	attendEvery = 128
 )
 
 // Write is that of net.Conn.
@@ -66,19 +68,28 @@ func (s *Stream) TryWrite(p []byte) (int, error) { return s.writeSlice(p, false)
 // writeSlice takes the shortest way for a lone inline message.
 func (s *Stream) writeSlice(p []byte, wait bool) (int, error) {
 	s.link.Lock()
-	if len(p) == 0 || headerSize+len(p) > s.link.MaxInline() || len(p) > s.maxPayloadLocked() ||
-		s.writing || s.held != nil || s.link.Busy() || s.link.Slots() == 0 || s.writeBlockedLocked() != nil {
+	if len(p) == 0 || headerSize+len(p) > s.link.MaxInline() || len(p) > s.maxPayloadLocked() || !s.pathIsClearLocked() {
 		g := socket.Whole(p)
 		return s.writeAndUnlock(&g, wait)
 	}
-	s.pair[1] = p
-	err := s.sendInlineLocked(s.pair[:], len(p), false)
-	s.pair[1] = nil
+	s.chargeLocked(len(p), false)
+	s.copiedOut += int64(len(p))
+	err := s.link.Push(uint64(s.headerLocked(kindData, 0)), p)
+	attend := s.messagesOut%attendEvery == 0 && len(p) <= burstCost && s.flood.Step(s.link.Shard.Now())
 	s.link.Unlock()
+	if attend {
+		s.link.Shard.Attend()
+	}
 	if err != nil {
-		return 0, err
+		return 0, s.checked(err)
 	}
 	return len(p), nil
+}
+
+// pathIsClearLocked reports that nothing keeps a message from being posted at once.
+func (s *Stream) pathIsClearLocked() bool {
+	return !s.writing && s.held == nil && !s.link.Busy() && s.link.Slots() > 0 &&
+		!s.closed.Load() && s.writeDeadline.Err() == nil && s.writeErr == nil && s.link.Err() == nil
 }
 
 // Writev writes parts as one.
@@ -246,10 +257,7 @@ func (s *Stream) advanceLocked(g *socket.Unsent) (moved bool, err error) {
 			break
 		}
 		if size+headerSize <= s.link.MaxInline() && (before == g.Left || s.caps.Immediate) {
-			s.parts = g.Take(append(s.parts[:0], nil), size)
-			err = s.sendInlineLocked(s.parts, size, g.Left > 0)
-			clear(s.parts) // the caller's memory
-			return true, err
+			return true, s.sendInlineLocked(g, size)
 		}
 		if !s.queueCopyLocked(g, size) {
 			break
@@ -258,12 +266,15 @@ func (s *Stream) advanceLocked(g *socket.Unsent) (moved bool, err error) {
 	return g.Left < before, s.ringLocked()
 }
 
-// sendInlineLocked sends size bytes. The first of parts is for the header.
-func (s *Stream) sendInlineLocked(parts [][]byte, size int, more bool) error {
-	s.chargeLocked(size, more)
-	parts[0] = s.headerLocked(s.head[:], kindData, 0)
+// sendInlineLocked sends the next size bytes of g.
+func (s *Stream) sendInlineLocked(g *socket.Unsent, size int) error {
+	s.parts = g.Take(append(s.parts[:0], nil), size)
+	defer clear(s.parts) // the caller's memory
+	s.chargeLocked(size, g.Left > 0)
+	s.parts[0] = s.headerLocked(kindData, 0).put(s.head[:])
 	s.copiedOut += int64(size)
-	return s.checked(s.link.Send(parts))
+	s.link.Queue(verbs.Work{Op: verbs.OpSend, Inline: s.parts}, nil)
+	return s.ringLocked()
 }
 
 // queueCopyLocked queues the next size bytes of g, unless it finds no chunk for them.
@@ -297,12 +308,12 @@ func (s *Stream) queueRecordLocked(chunk *qp.Chunk, k kind, f flags, payload []b
 		s.queueChunkLocked(chunk, k, f, headerSize+copy(chunk.Mem[headerSize:], payload))
 		return
 	}
-	s.parts = append(s.parts[:0], s.headerLocked(s.head[:], k, f), payload)
+	s.parts = append(s.parts[:0], s.headerLocked(k, f).put(s.head[:]), payload)
 	s.link.Queue(verbs.Work{Op: verbs.OpSend, Control: k == kindControl, Inline: s.parts}, nil)
 }
 
 func (s *Stream) queueChunkLocked(chunk *qp.Chunk, k kind, f flags, length int) {
-	s.headerLocked(chunk.Mem, k, f)
+	s.headerLocked(k, f).put(chunk.Mem)
 	s.link.Queue(verbs.Work{Op: verbs.OpSend, Control: k == kindControl, Data: chunk.Mem[:length], Region: chunk.Region()}, chunk)
 }
 
@@ -341,8 +352,8 @@ func (s *Stream) queueHeldLocked() {
 	}
 }
 
-// headerLocked writes the next message's header, which tells the peer all that is news.
-func (s *Stream) headerLocked(into []byte, k kind, f flags) []byte {
+// headerLocked returns the next message's header, which tells the peer all that is news.
+func (s *Stream) headerLocked(k kind, f flags) header {
 	if s.starved && k != kindControl {
 		f |= flagStarved
 		s.starved = false
@@ -352,8 +363,7 @@ func (s *Stream) headerLocked(into []byte, k kind, f flags) []byte {
 		s.owesAnswer = false
 	}
 	s.grantedSent, s.pulledSent, s.pulledDue = s.granted, s.pulled, false
-	binary.LittleEndian.PutUint64(into, uint64(makeHeader(k, f, s.pulled, s.granted)))
-	return into[:headerSize]
+	return makeHeader(k, f, s.pulled, s.granted)
 }
 
 func (s *Stream) ringLocked() error { return s.checked(s.link.Ring()) }

@@ -59,6 +59,9 @@ func (l *messageLink) runChained() error {
 }
 
 func (l *messageLink) send(seq uint64) error {
+	if !l.calls && !l.plan.Pooled && l.cause == nil {
+		return l.peer.Send(l.ctx, msgr.Message{Type: l.message.Type, ID: l.base | seq, Data: l.source.bytes(seq)})
+	}
 	if l.calls {
 		binary.LittleEndian.PutUint64(l.message.Front, l.base|seq)
 	} else {
@@ -68,16 +71,13 @@ func (l *messageLink) send(seq uint64) error {
 		return l.sendBuffer(seq)
 	}
 	l.message.Data = l.source.bytes(seq)
-	switch {
-	case l.calls:
-		if err := l.peer.CallInto(l.ctx, l.message, &l.reply); err != nil {
-			return err
-		}
-		return l.take(&l.reply)
-	case l.cause != nil:
+	if !l.calls {
 		return l.cause.Reply(l.message)
 	}
-	return l.peer.Send(l.ctx, l.message)
+	if err := l.peer.CallInto(l.ctx, l.message, &l.reply); err != nil {
+		return err
+	}
+	return l.take(&l.reply)
 }
 
 // sendBuffer takes a new buffer for each message, because one that is sent again keeps its checksum.
