@@ -259,6 +259,7 @@ func (r *reader) deliverAnswer(t *target, msg *Message) {
 	s, h := r.link.session, &r.header
 	s.mu.Lock()
 	if h.Kind == wire.KindCancel {
+		r.commit() // its call may be pending
 		if ctx := s.serving[h.ID]; ctx != nil {
 			ctx.cancel()
 		}

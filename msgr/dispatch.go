@@ -1,7 +1,6 @@
 package msgr
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"runtime/debug"
@@ -159,6 +158,9 @@ func (r *reader) refuse(t *target) {
 
 func (r *reader) runFast(h *handler) {
 	m, req := r.link.session.m, &r.request
+	if len(r.pending) > 0 { // earlier messages must not wait for this handler
+		r.commitNow()
+	}
 	r.describe(req, h)
 	req.onReader, req.ctx = true, &r.plainCtx
 	if r.header.Timeout != 0 {
@@ -215,122 +217,4 @@ func (r *Request) panicked(value any) error {
 	s.m.noisyLog.Error().Stringer("peer", s.peer).Uint16("type", uint16(r.Type)).Err(err).
 		Bytes("stack", debug.Stack()).Msg("a handler panicked")
 	return err
-}
-
-// runQueue is messages that wait for one of a bounded number of goroutines, which exist only while
-// there is work. session.mu guards it.
-type runQueue struct {
-	waiting priorityQueue[*Request]
-	workers int
-	limit   int
-}
-
-// enqueue copies the message for a handler that may block.
-func (r *reader) enqueue(h *handler, msg *Message) {
-	s := r.link.session
-	req := r.newRequest()
-	req.Front, req.Middle, req.Data, req.Buffer = own(msg.Front), own(msg.Middle), msg.Data, msg.Buffer
-	if msg.Buffer == nil {
-		req.Data = own(msg.Data)
-	}
-	r.describe(req, h)
-	req.queuedAt = r.handled.start(s.m)
-	q := &s.ordered
-	if h.fast {
-		q = &s.diverted
-	} else if h.concurrent || req.isCall && !h.ordered {
-		q = &s.parallel
-	}
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if r.commit(); s.ended != nil || r.err != nil {
-		req.Release()
-		return
-	}
-	s.window.held.add(amount{req.cost, 1})
-	if h.fast {
-		s.divert.Store(true)
-	}
-	if req.isCall {
-		if s.serving == nil {
-			s.serving = make(map[uint64]*handlerContext)
-		}
-		s.serving[req.callID] = req.ctx
-	}
-	if q.workers == q.limit {
-		q.waiting.level(req.Priority).push(req)
-		return
-	}
-	q.workers++
-	r.yield = true
-	s.m.workers.running.Add(1)
-	go s.work(q, req)
-}
-
-// newRequest allocates a queued request, together with its context if it needs one.
-func (r *reader) newRequest() *Request {
-	m, cost := r.link.session.m, cost(r.preamble.Payload())
-	if r.header.Kind != wire.KindCall {
-		return &Request{cost: cost, ctx: m.plainCtx}
-	}
-	call := new(struct {
-		request Request
-		ctx     handlerContext
-	})
-	call.request.cost, call.request.ctx, call.ctx.Context = cost, &call.ctx, m.ctx
-	if r.header.Timeout != 0 {
-		call.ctx.deadline = time.Now().Add(r.timeout())
-	}
-	return &call.request
-}
-
-// own copies without zeroing first.
-func own(b []byte) []byte {
-	if len(b) == 0 {
-		return nil
-	}
-	return bytes.Clone(b)
-}
-
-func (s *session) work(q *runQueue, req *Request) {
-	defer s.m.workers.running.Add(-1)
-	for ; req != nil; req = s.next(q, req) {
-		if s.m.ctx.Err() != nil || req.isCall && req.ctx.abandoned() {
-			req.Release()
-			continue
-		}
-		if req.queuedAt == 0 {
-			req.serve()
-			continue
-		}
-		start := s.m.now()
-		req.serve()
-		s.m.perf.Observe(perf.DispatchQueueTime, start-req.queuedAt)
-		s.m.perf.Observe(perf.HandlerTime, s.m.now()-start)
-	}
-}
-
-// next returns done's share of the window, and picks the worker's next message.
-func (s *session) next(q *runQueue, done *Request) *Request {
-	if done.isCall {
-		done.ctx.cancel()
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if done.isCall && s.serving[done.callID] == done.ctx {
-		delete(s.serving, done.callID)
-	}
-	s.window.held.sub(amount{done.cost, 1})
-	if s.regrant(); s.link != nil && s.link.grantDue {
-		s.flush()
-	}
-	if top := q.waiting.top(); top != nil {
-		return top.pop()
-	}
-	q.workers--
-	if q == &s.diverted && !s.full(false) && !s.full(true) {
-		s.divert.Store(false)
-	}
-	return nil
 }

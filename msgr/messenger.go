@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -37,6 +38,7 @@ type Messenger struct {
 	noisyLog zerolog.Logger // for what a peer can cause at any rate
 	entity   Entity
 	instance uint64
+	procs    int // GOMAXPROCS
 	started  time.Time
 	ctx      context.Context // ends with Close
 	cancel   context.CancelFunc
@@ -76,7 +78,7 @@ func New(cfg config.Config, opts ...rdma.Option) (*Messenger, error) {
 	m := &Messenger{
 		cfg: cfg, stack: stack, perf: stack.Perf(), log: cfg.Log,
 		noisyLog: cfg.Log.Sample(&zerolog.BurstSampler{Burst: 10, Period: time.Second}),
-		entity:   parseEntity(cfg.Entity), instance: randomID(), started: time.Now(),
+		entity:   parseEntity(cfg.Entity), instance: randomID(), procs: runtime.GOMAXPROCS(0), started: time.Now(),
 		name: cfg.Advertise, nameFixed: cfg.Advertise != "",
 		policies: make(map[Entity]Policy), peers: make(map[peerKey]*Peer), sessions: make(map[*session]struct{}),
 	}

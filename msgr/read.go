@@ -13,7 +13,7 @@ const (
 	smallRead  = 1 << 10
 	mediumRead = 16 << 10
 	largeRead  = 128 << 10
-	replyRead  = maxAttachedReply + 256<<10 // only for a frame that needs it
+	replyRead  = maxAttachedReply + 192<<10 // only for a frame that needs it
 	// maxControlPayload bounds frames other than messages, once the handshake is over.
 	maxControlPayload = 256
 	// ackEvery is how many bytes may arrive before an acknowledgement is sent for its own sake.
@@ -54,6 +54,7 @@ type reader struct {
 	// What has come since the last commit.
 	seq, ack uint64
 	arrived  arrivals
+	pending  []*Request // for queued handlers
 	ackNow   bool
 	requests bool // this batch had messages other than replies
 	yield    bool // this batch made another goroutine runnable
@@ -228,6 +229,12 @@ func (r *reader) publish() {
 
 // commit tells the session what has arrived. It runs under session.mu.
 func (r *reader) commit() {
+	if r.account(); len(r.pending) > 0 {
+		r.handOver()
+	}
+}
+
+func (r *reader) account() {
 	l, a := r.link, &r.arrived
 	s := l.session
 	l.heard = true

@@ -14,7 +14,7 @@ const (
 	// maxAttached is the largest payload that the receiver decodes within its read buffer.
 	maxAttached = 96 << 10
 	// maxAttachedReply is the same for a reply, which its caller can then read without waiting.
-	maxAttachedReply = 1 << 20
+	maxAttachedReply = 1<<20 + 64<<10
 	// pieceSize is how much of a large body is copied and checksummed while it is in the cache.
 	pieceSize = 64 << 10
 )

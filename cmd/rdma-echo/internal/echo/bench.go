@@ -163,11 +163,12 @@ func (b *bench) connect(cfg config.Config, addr string) (client, error) {
 	return c, nil
 }
 
-// warmUp lets credits and pools grow, and for up to two seconds more, faults in the working set.
+// warmUp lets credits and pools grow, and for up to two seconds more, faults in the working set
+// and the heap that large messages need.
 func (b *bench) warmUp(interrupt context.Context) {
 	length := min(b.Duration/10, 200*time.Millisecond)
 	b.phase(interrupt, length, nil)
-	enough := uint64(2 * (b.plan.slots() - 1) * len(b.flows))
+	enough := uint64(max(2*(b.plan.slots()-1)*len(b.flows), 16))
 	for end := time.Now().Add(2 * time.Second); b.confirmed() < enough && time.Now().Before(end) && cmp.Or(interrupt.Err(), b.ctx.Err()) == nil; {
 		b.phase(interrupt, length, nil)
 	}

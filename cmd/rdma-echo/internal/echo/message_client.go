@@ -5,7 +5,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/rdmamsgr/rdmamsgr/config"
@@ -18,7 +17,7 @@ type messageClient struct {
 	addr     string
 	payloads *payloads
 	links    []*messageLink
-	bySlot   [1 << (64 - seqBits)]atomic.Pointer[messageLink]
+	bySlot   slotTable[messageLink]
 }
 
 func openMessengerClient(b *bench, cfg config.Config, addr string) (client, error) {
@@ -61,7 +60,7 @@ func (c *messageClient) loadType() msgr.Type {
 
 func (c *messageClient) answered(_ context.Context, r *msgr.Request) error {
 	err := errNoFlow
-	if l := c.bySlot[r.ID>>seqBits].Load(); l != nil {
+	if l := c.bySlot.get(r.ID >> seqBits); l != nil {
 		err = l.answered(r)
 	}
 	if err != nil {
@@ -95,7 +94,7 @@ func (c *messageClient) connect(flows []*flow) error {
 		}
 		l := newMessageLink(c, f, p, base)
 		c.links = append(c.links, l)
-		c.bySlot[base>>seqBits].Store(l)
+		c.bySlot.at(base >> seqBits).Store(l)
 	}
 	return nil
 }

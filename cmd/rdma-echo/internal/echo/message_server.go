@@ -6,14 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	"github.com/rdmamsgr/rdmamsgr/msgr"
 )
 
 // server keeps the flows of all clients of a messenger.
 type server struct {
-	slots [1 << (64 - seqBits)]atomic.Pointer[served]
+	slots slotTable[served]
 
 	mu     sync.Mutex // guards what follows, and changes to slots
 	next   int        // where the search for a free slot starts
@@ -72,7 +71,7 @@ func (s *server) open(_ context.Context, r *msgr.Request) error {
 	}
 	slot, ok := s.add(&served{peer: r.Peer(), plan: p, due: uint64(p.Batch), holder: newHolder(p)})
 	if !ok {
-		return fmt.Errorf("the server already has %d benchmark flows", len(s.slots))
+		return fmt.Errorf("the server already has %d benchmark flows", numSlots)
 	}
 	return replyWord(r, uint64(slot)<<seqBits)
 }
@@ -80,9 +79,9 @@ func (s *server) open(_ context.Context, r *msgr.Request) error {
 func (s *server) add(f *served) (slot int, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for range len(s.slots) {
-		slot, s.next = s.next, (s.next+1)%len(s.slots)
-		if s.slots[slot].CompareAndSwap(nil, f) {
+	for range numSlots {
+		slot, s.next = s.next, (s.next+1)%numSlots
+		if s.slots.at(uint64(slot)).CompareAndSwap(nil, f) {
 			if s.byPeer[f.peer] == nil {
 				s.byPeer[f.peer] = make(map[int]struct{})
 			}
@@ -99,7 +98,7 @@ func (s *server) find(r *msgr.Request) *served {
 	if r.IsCall() {
 		idFromFront(&r.Message)
 	}
-	if f := s.slots[r.ID>>seqBits].Load(); f != nil && f.peer == r.Peer() {
+	if f := s.slots.get(r.ID >> seqBits); f != nil && f.peer == r.Peer() {
 		return f
 	}
 	return nil
@@ -127,7 +126,7 @@ func (s *server) forget(peer *msgr.Peer) {
 }
 
 func (s *server) removeLocked(slot int) {
-	f := s.slots[slot].Swap(nil)
+	f := s.slots.at(uint64(slot)).Swap(nil)
 	if delete(s.byPeer[f.peer], slot); len(s.byPeer[f.peer]) == 0 {
 		delete(s.byPeer, f.peer)
 	}
