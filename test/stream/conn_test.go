@@ -282,6 +282,25 @@ func TestAWriteThatTimesOutSaysHowMuchWent(t *testing.T) {
 	})
 }
 
+func TestCloseWaitsForTheRecordsThatTLSHolds(t *testing.T) {
+	rig.Each(t, func(t *testing.T, n rig.Net) {
+		client, server := n.Start(t).Connect(t)
+		data := rig.Bytes(3, 16<<20)
+		rig.Must(t, client.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
+		sent, _ := client.Write(data)
+		defer rig.Go(t, func() error {
+			began := time.Now()
+			err := client.Close()
+			if time.Since(began) < time.Second { // it did not give up
+				client.Abort() // as the end of the process would
+			}
+			return err
+		})()
+		time.Sleep(20 * time.Millisecond)
+		rig.ExpectRead(t, server, data[:sent])
+	}, func(n rig.Net) bool { return n.TLS && n.Options == nil })
+}
+
 func TestTwoEndsThatCloseWithFullBuffersDoNotWaitForEachOther(t *testing.T) {
 	rig.Each(t, func(t *testing.T, n rig.Net) {
 		e := n.Start(t)

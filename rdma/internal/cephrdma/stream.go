@@ -130,7 +130,7 @@ func (s *Stream) Start(done func()) {
 		case nil:
 			err = errors.New("the peer wrote to its socket after the handshake")
 		case io.EOF:
-			err = errors.New("the peer went away without closing")
+			err = socket.ErrHungUp
 		}
 		s.link.Retire(err)
 		<-s.reaped
@@ -149,17 +149,31 @@ func (s *Stream) CloseWrite() error {
 	return fmt.Errorf("half-close of Ceph's RDMA stream: %w", errors.ErrUnsupported)
 }
 
-// Close sends Ceph's FIN, an empty message, and waits for the device to deliver it.
+// Close sends Ceph's FIN, an empty message. What a slow peer does not take soon is delivered in the
+// background.
 func (s *Stream) Close() error {
 	if !s.shut() {
 		return net.ErrClosed
 	}
+	s.dropUnread() // the peer may be waiting to write before it reads
+	delivered := make(chan struct{})
+	go func() {
+		defer close(delivered)
+		s.finish()
+		s.link.Retire(net.ErrClosed)
+	}()
+	socket.Await(delivered, socket.CloseWait)
+	return nil
+}
+
+func (s *Stream) finish() {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
 	giveUp := socket.Deadline{Expire: s.writable.Set}
-	_ = giveUp.Set(time.Now().Add(socket.CloseWait)) // it is not closed
+	_ = giveUp.Set(time.Now().Add(socket.Linger)) // it is not closed
 	defer giveUp.Close()
 	s.link.Lock()
+	defer s.link.Unlock()
 	if s.link.Err() == nil { // writers leave it a slot
 		s.link.Queue(verbs.Work{Op: verbs.OpSend, Signalled: true}, nil)
 		_ = s.link.Ring() // the loop sees the error
@@ -169,9 +183,6 @@ func (s *Stream) Close() error {
 		s.writable.Wait()
 		s.link.Lock()
 	}
-	s.link.Unlock()
-	s.link.Retire(net.ErrClosed)
-	return nil
 }
 
 // Abort implements socket.Carrier.

@@ -19,7 +19,19 @@ func (h *handler) Received(batch []verbs.Completion) {
 	h.unread = append(h.unread, batch...)
 	h.chunksIn += int64(len(batch))
 	h.inMu.Unlock()
+	if h.closed.Load() {
+		(*Stream)(h).dropUnread()
+	}
 	h.readable.Set()
+}
+
+func (s *Stream) dropUnread() {
+	s.inMu.Lock()
+	defer s.inMu.Unlock()
+	for i := range s.unread {
+		s.release(&s.unread[i])
+	}
+	s.unread = nil
 }
 
 func (h *handler) Sent() { h.writable.Set() }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"syscall"
 	"time"
 )
 
@@ -28,8 +29,14 @@ const (
 	Linger = time.Minute
 )
 
-// ErrPeerLost matches the error of a stream that ended without its peer closing it.
-var ErrPeerLost = errors.New("connection lost")
+var (
+	// ErrPeerLost matches the error of a stream that ended without its peer closing it.
+	ErrPeerLost = errors.New("connection lost")
+	// ErrHungUp is the cause when the socket beside a queue pair ends first.
+	ErrHungUp = errors.New("the peer went away without closing")
+	// ErrWriteShut is the error of a write after CloseWrite.
+	ErrWriteShut = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
+)
 
 // Lost makes cause match ErrPeerLost.
 func Lost(cause error) error {

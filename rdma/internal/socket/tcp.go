@@ -119,6 +119,9 @@ func (t *TCP) noted(n int, err error) (int, error) {
 		t.reset.Store(&lost)
 		return n, lost
 	}
+	if reset := t.reset.Load(); reset != nil && errors.Is(err, syscall.EPIPE) {
+		return n, *reset
+	}
 	return n, err
 }
 

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 )
 
@@ -123,8 +122,6 @@ func (t *TLS) TryWrite(p []byte) (int, error) {
 	return len(p), nil
 }
 
-var errWriteShut = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
-
 // ready reports whether the earlier records are out.
 func (t *TLS) ready(wait bool) (bool, error) {
 	for {
@@ -137,7 +134,7 @@ func (t *TLS) ready(wait bool) (bool, error) {
 		case t.deadline.Err() != nil:
 			return false, t.deadline.Err()
 		case err == nil && finishing:
-			return false, errWriteShut
+			return false, ErrWriteShut
 		case err != nil || !flushing || !wait:
 			return err == nil && !flushing, err
 		}
@@ -235,11 +232,17 @@ func (t *TLS) Close() error {
 	t.deadline.Close()
 	_ = t.under.SetReadDeadline(time.Unix(1, 0))
 	_ = t.under.SetWriteDeadline(time.Now().Add(Linger))
-	err := t.end(t.under.Close)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.flushing {
+	finished := make(chan struct{})
+	finish := sync.OnceValue(func() error {
+		defer close(finished)
+		return t.under.Close()
+	})
+	err := t.end(finish)
+	select {
+	case <-finished:
+	default:
 		go t.discard()
+		Await(finished, CloseWait) // the process may be about to exit
 	}
 	return err
 }

@@ -31,9 +31,7 @@ type ending struct {
 
 var (
 	errAborted    = errors.New("aborted by this end")
-	errHungUp     = errors.New("the peer went away without closing")
 	errPeerClosed = fmt.Errorf("closed by the peer: %w", syscall.EPIPE)
-	errWriteShut  = fmt.Errorf("write after CloseWrite: %w", syscall.EPIPE)
 )
 
 func lost(cause error) error {
@@ -61,7 +59,7 @@ func (s *Stream) finish(how notice) (undelivered bool) {
 	repeated := s.finishSent && how == noticeFinish
 	s.finishSent = true
 	if s.writeErr == nil {
-		s.writeErr = errWriteShut
+		s.writeErr = socket.ErrWriteShut
 	}
 	s.wakeWriterLocked()
 	count := uint32(s.messagesOut)
@@ -139,7 +137,7 @@ func (s *Stream) watch() {
 		case err == nil:
 			err = s.noticed(notice(record[0]), binary.LittleEndian.Uint32(record[1:]))
 		case err == io.EOF || err == io.ErrUnexpectedEOF || errors.Is(err, syscall.ECONNRESET):
-			err = errHungUp
+			err = socket.ErrHungUp
 		}
 		if err != nil {
 			s.link.Retire(err)
