@@ -33,18 +33,26 @@ func (b *Buffer) Len() int { return b.size }
 
 // Retain adds a reference.
 func (b *Buffer) Retain() {
-	if b.refs.Add(1) <= 1 {
-		b.misuse("retained")
-	}
+	b.count(1, "retained")
 }
 
 // Release drops a reference. The last one gives the memory back.
 func (b *Buffer) Release() {
-	switch refs := b.refs.Add(-1); {
-	case refs == 0:
+	if b.count(-1, "released") == 0 {
 		b.pool.put(b)
-	case refs < 0:
-		b.misuse("released")
+	}
+}
+
+// count leaves a dead buffer dead, since its panic may be recovered.
+func (b *Buffer) count(change int32, how string) int32 {
+	for {
+		refs := b.refs.Load()
+		if refs <= 0 {
+			b.misuse(how)
+		}
+		if b.refs.CompareAndSwap(refs, refs+change) {
+			return refs + change
+		}
 	}
 }
 

@@ -7,15 +7,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Poison is what a released buffer is filled with in debug mode, for a device or a peer to find.
-const Poison = 0xdb
+// poison is what a released buffer is filled with in debug mode, for a device or a peer to find.
+const poison = 0xdb
 
 // maxQuarantine keeps the mappings that protection splits off well below the kernel's limit.
 const maxQuarantine = 1024
 
 // quarantineLocked makes a released block fault when touched, until its memory is needed.
 func (p *Pool) quarantineLocked(k *block) {
-	k.mem[0] = Poison
+	k.mem[0] = poison
 	for filled := 1; filled < len(k.mem); filled *= 2 {
 		copy(k.mem[filled:], k.mem[:filled])
 	}

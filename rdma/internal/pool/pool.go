@@ -47,6 +47,8 @@ type block struct {
 	dirty   int // nothing past this was ever handed out, or it has been cleared
 	regions []registration
 	stale   bool // cached since before the last sweep
+
+	registering sync.Mutex // so that streams that send it at once make one region; taken before Pool.mu
 }
 
 // The budget's shares, in eighths. Alloc stops at half, so that a sender can never take the memory
@@ -87,11 +89,11 @@ func (p *Pool) MayLend(bytes int) bool {
 // Alloc waits for a buffer of size bytes. Waiters are served in order.
 func (p *Pool) Alloc(ctx context.Context, size int) (*Buffer, error) {
 	if limit := p.share(allocEighths); size < 0 || size > limit || blockSize(size) > limit {
-		return nil, fmt.Errorf("%w: a pool buffer has 0 to %d bytes, half of MemoryBudget, and %d were asked for",
+		return nil, fmt.Errorf("%w: a pool buffer, rounded up by as much as an eighth, has 0 to %d bytes, half of MemoryBudget, and %d were asked for",
 			verbs.ErrExhausted, limit, size)
 	}
 	if len(p.turn) == 0 {
-		if b, err := p.get(size, allocEighths); !errors.Is(err, verbs.ErrExhausted) {
+		if b, err := p.getOutOfTurn(size, allocEighths); !errors.Is(err, verbs.ErrExhausted) {
 			return b, err
 		}
 	}
@@ -123,7 +125,16 @@ func (p *Pool) TryAlloc(size int) (*Buffer, error) {
 	if size < 0 || size > p.budget.Limit() {
 		return nil, fmt.Errorf("%w: no pool buffer can have %d bytes", verbs.ErrExhausted, size)
 	}
-	return p.get(size, receiveEighths)
+	return p.getOutOfTurn(size, receiveEighths)
+}
+
+// getOutOfTurn is get beside a waiting Alloc, which may have found the share used by this attempt.
+func (p *Pool) getOutOfTurn(size, eighths int) (*Buffer, error) {
+	b, err := p.get(size, eighths)
+	if err != nil {
+		p.Wake()
+	}
+	return b, err
 }
 
 // Wake tells a waiting Alloc that some of the budget has come back.

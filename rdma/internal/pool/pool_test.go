@@ -52,6 +52,24 @@ func TestLiveBuffersNeverOverlap(t *testing.T) {
 	}
 }
 
+func TestARecoveredMisuseLeavesTheBufferDead(t *testing.T) {
+	b, err := newPool(t).TryAlloc(1)
+	if err != nil {
+		t.Fatal(err)
+	}
+	b.Release()
+	for i, use := range []func(){b.Retain, func() { b.Bytes() }, b.Release, b.Retain, b.Retain} {
+		func() {
+			defer func() {
+				if recover() == nil {
+					t.Errorf("use %d did not panic", i)
+				}
+			}()
+			use()
+		}()
+	}
+}
+
 func TestClearTailHidesAnEarlierBuffer(t *testing.T) {
 	p := newPool(t)
 	first, _ := p.TryAlloc(4000)

@@ -15,6 +15,8 @@ type registration struct {
 // register gives each block a region of its own, so that no key ever covers two buffers.
 // The caller has a QP on device, so Forget does not run meanwhile.
 func (p *Pool) register(k *block, device verbs.Device) (verbs.Region, error) {
+	k.registering.Lock()
+	defer k.registering.Unlock()
 	p.mu.Lock()
 	i := slices.IndexFunc(k.regions, func(r registration) bool { return r.device == device })
 	if i >= 0 {
