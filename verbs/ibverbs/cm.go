@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/signal"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -109,15 +110,16 @@ func (c *cmMessage[T]) send(m *connectionManager) (err error) {
 // peer refuses, so the thread takes only the one signal that ends the wait. The kernel then reads
 // the command again, and by then it is void.
 func (c *cmMessage[T]) sendUntil(ctx context.Context, m *connectionManager) error {
-	const (
-		interrupt = unix.SIGWINCH // rare, and harmless with or without a handler
-		grace     = 100 * time.Millisecond
-	)
+	const grace = time.Second
+	interrupt := unix.SIGWINCH // rare, and never fatal
+	if signal.Ignored(interrupt) {
+		interrupt = unix.SIGURG
+	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var blocked, before unix.Sigset_t
 	blocked.Val[0] = ^uint64(1 << (interrupt - 1))
-	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &blocked, &before); err != nil {
+	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &blocked, &before); err != nil {
 		return err
 	}
 	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil) }()

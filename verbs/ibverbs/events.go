@@ -19,6 +19,10 @@ const removalCheck = time.Second
 func (d *device) NextEvent() (verbs.Event, error) {
 	d.eventMu.Lock()
 	defer d.eventMu.Unlock()
+	if d.unacknowledged != nil {
+		d.acknowledge(d.unacknowledged)
+		d.unacknowledged = nil
+	}
 	for !d.closed.Load() {
 		event, err := d.awaitEvent()
 		switch {
@@ -61,7 +65,8 @@ func (d *device) awaitEvent() (event verbs.Event, err error) {
 	return event, err
 }
 
-// fetchEvent acknowledges at once, because destroying an object waits for that.
+// fetchEvent leaves a QP's event unacknowledged. Destroying the QP waits for that, so its number
+// is not reissued while the event is being handled.
 func (d *device) fetchEvent() (verbs.Event, error) {
 	var raw ibvAsyncEvent
 	if err := d.lib.do(d.lib.fn.getAsyncEvent, d.handle, uintptr(unsafe.Pointer(&raw))); err != nil {
@@ -70,7 +75,8 @@ func (d *device) fetchEvent() (verbs.Event, error) {
 	event := classify(raw.kind)
 	switch event.Kind {
 	case verbs.EventLastReceive, verbs.EventQPFatal:
-		event.QP = at[ibvQP](raw.element).number
+		event.QP, d.unacknowledged = at[ibvQP](raw.element).number, &raw
+		return event, nil
 	case verbs.EventPortDown, verbs.EventPortChanged:
 		if uint8(raw.element) != d.port.Number {
 			event.Kind = verbs.EventOther
@@ -79,8 +85,12 @@ func (d *device) fetchEvent() (verbs.Event, error) {
 	if raw.kind == ibvEventDeviceFatal {
 		d.gone.Store(true)
 	}
-	call(d.lib.fn.ackAsyncEvent, uintptr(unsafe.Pointer(&raw)))
+	d.acknowledge(&raw)
 	return event, nil
+}
+
+func (d *device) acknowledge(raw *ibvAsyncEvent) {
+	call(d.lib.fn.ackAsyncEvent, uintptr(unsafe.Pointer(raw)))
 }
 
 func classify(kind int32) verbs.Event {

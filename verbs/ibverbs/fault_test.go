@@ -131,20 +131,17 @@ func TestDeviceRemovalIsAnEventAndReleasesEverything(t *testing.T) {
 			lib, before := must(Load())(t), descriptors(t)
 			address := netip.MustParseAddr(f.a)
 			must(lib.Find(address, ""))(t)
-			removed := make(chan struct{})
+			var removal sync.WaitGroup
 			t.Run("under load", func(t *testing.T) {
 				a, b := f.open(t)
 				qb, qa := connect(b, a)
 				exchange(b, a, qb, qa)
-				go func() {
-					defer close(removed)
-					shell(t, "rdma link del "+f.name+"0")
-				}()
+				removal.Go(func() { shell(t, "rdma link del "+f.name+"0") })
 				_, _ = qa.Post(make([]verbs.Work, 4)) // it may meet the removal
 				a.event(verbs.EventDeviceFatal)
 				_, _ = qa.Post(make([]verbs.Work, 4))
 			})
-			<-removed
+			removal.Wait()
 			if _, err := lib.Find(address, ""); !errors.Is(err, verbs.ErrUnavailable) {
 				t.Errorf("Find after the removal: %v", err)
 			}
@@ -207,6 +204,7 @@ func TestUnequalMTUsMeetAtTheSmaller(t *testing.T) {
 func TestAPulledCableIsNamed(t *testing.T) {
 	lib, a := must(Load())(t), rxe().host(t, rxe().a)
 	shell(t, "ip link set roce0-cable down")
+	defer shell(t, "ip link set roce0-cable up") // for the other tests, if this one fails
 	a.event(verbs.EventPortDown)
 	_, err := lib.Find(a.address, "")
 	shell(t, "ip link set roce0-cable up")

@@ -127,7 +127,7 @@ func (q *queuePair) connectIWARP(ctx context.Context, peer verbs.Endpoint) error
 		return nil
 	}
 
-	// The peer names only the port, unless it is on this host and had to pick another address.
+	// The peer names only the port. One that was reached over loopback is taken to be on this device.
 	remote := r.path.Remote
 	if plain(remote).IsLoopback() {
 		remote = r.path.Local
