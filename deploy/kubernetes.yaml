@@ -29,7 +29,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: rdma-echo
-          image: example.com/rdma-echo:latest # yours, with glibc, libibverbs1, ibverbs-providers and librdmacm1
+          image: example.com/rdma-echo:latest # yours, with glibc, libibverbs1 and ibverbs-providers
           command: [rdma-echo, serve, --listen, ":7400", --metrics, ":9400"]
           env:
             - {name: RDMAMSGR_TLS_CERT, value: /tls/tls.crt}

@@ -15,8 +15,8 @@ import (
 
 var (
 	fixLibrary = []string{
-		"Debian, Ubuntu: apt install libibverbs1 ibverbs-providers librdmacm1",
-		"Fedora, RHEL: dnf install libibverbs librdmacm",
+		"Debian, Ubuntu: apt install libibverbs1 ibverbs-providers",
+		"Fedora, RHEL: dnf install libibverbs",
 		"use a binary that was built without -tags noverbs",
 	}
 	fixProvider = []string{
