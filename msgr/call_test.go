@@ -187,6 +187,49 @@ func TestDeadlineAndCancellationReachTheHandler(t *testing.T) {
 	})
 }
 
+func TestASharedContextEndsItsOwnCallsAndNoOthers(t *testing.T) {
+	each(t, func(w *world) {
+		const callers = 20
+		server, _, p := w.pair()
+		blocked := w.gate()
+		server.Handle(opTest, func(ctx context.Context, _ *msgr.Request) error {
+			select {
+			case <-ctx.Done():
+			case <-blocked.ctx.Done():
+			}
+			return nil
+		})
+		start := func(ctx context.Context, waiting int64) <-chan error {
+			ended := make(chan error, callers)
+			for range callers {
+				go func() {
+					_, err := p.Call(ctx, msgr.Message{Type: opTest})
+					ended <- err
+				}()
+			}
+			server.expect(perf.DispatchQueueLength, waiting)
+			return ended
+		}
+		first, cancelFirst := context.WithCancel(w.ctx)
+		second, cancelSecond := context.WithCancel(w.ctx)
+		cancelled := func(cancel func(), ended <-chan error) {
+			cancel()
+			for range callers {
+				w.fails(receive(w, ended), msgr.ErrUnknown, context.Canceled)
+			}
+			server.expect(perf.DispatchQueueLength, callers)
+		}
+		firstEnded := start(first, callers)
+		others := start(w.ctx, 2*callers)
+		cancelled(cancelFirst, firstEnded)
+		cancelled(cancelSecond, start(second, 2*callers))
+		blocked.open()
+		for range callers {
+			w.must(receive(w, others))
+		}
+	}, plain)
+}
+
 func TestCallCancelledInTheQueueIsNotDelivered(t *testing.T) {
 	each(t, func(w *world) {
 		server, _, p := w.pair(func(c *config.Config) { c.WindowMessages = 1 })

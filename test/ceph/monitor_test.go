@@ -9,7 +9,6 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -20,6 +19,7 @@ import (
 
 	"github.com/rdmamsgr/rdmamsgr/config"
 	"github.com/rdmamsgr/rdmamsgr/msgr"
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
 )
 
 // Ceph's message types.
@@ -32,21 +32,11 @@ const (
 // monitor is a real ceph-mon that lasts as long as the test.
 type monitor struct{ addr, dir string }
 
-func freePort(t *testing.T) int {
-	t.Helper()
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer ln.Close()
-	return ln.Addr().(*net.TCPAddr).Port
-}
-
 func startMonitor(t *testing.T, stack string) monitor {
 	t.Helper()
 	cmd := exec.Command("../lab/with-ceph-mon", stack, "sh", "-c", `echo "$CEPH_MON $CEPH_CONF"; cat`)
 	// At this level the monitor logs each message, and each bad checksum or frame.
-	cmd.Env = append(os.Environ(), fmt.Sprint("CEPH_MON_PORT=", freePort(t)), "CEPH_ARGS=--debug-ms=1")
+	cmd.Env = append(os.Environ(), fmt.Sprint("CEPH_MON_PORT=", rig.FreePort(t).Port()), "CEPH_ARGS=--debug-ms=1")
 	cmd.Stderr = os.Stderr
 	hold, _ := cmd.StdinPipe()
 	out, _ := cmd.StdoutPipe()
@@ -137,7 +127,7 @@ func talkToMonitor(t *testing.T, mon monitor, over config.Transport) {
 func TestRealMonitorOverTCP(t *testing.T) { talkToMonitor(t, startMonitor(t, "tcp"), config.TCP) }
 
 func TestMonitorThatRequiresCephxIsExplained(t *testing.T) {
-	addr := fmt.Sprint("127.0.0.1:", freePort(t))
+	addr := rig.FreePort(t).String()
 	mon := exec.CommandContext(t.Context(), "sh", "-ec", `
 		export CEPH_ARGS="--conf=/dev/null --mon-data=mon --mon-data-avail-crit=0 --run-dir=. --crash-dir=. --log-file=log --mon-cluster-log-file=log"
 		ceph-authtool --create-keyring keyring --gen-key --name mon.
@@ -156,7 +146,7 @@ func TestMonitorThatRequiresCephxIsExplained(t *testing.T) {
 	defer m.Close()
 	// Until it is up and has a quorum, the monitor refuses or drops connections.
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
-		if err = m.CephPeer(addr, config.TCP).Connect(t.Context(), msgr.Main); err == nil || errors.Is(err, msgr.ErrAuth) {
+		if err = m.CephPeer(addr, config.TCP).Connect(rig.Context(t), msgr.Main); err == nil || errors.Is(err, msgr.ErrAuth) {
 			break
 		}
 	}

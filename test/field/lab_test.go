@@ -155,13 +155,14 @@ func TestLabMessagesSurviveLossAndPulledCables(t *testing.T) {
 	rig.NoLeaks(t)
 	a, b := newCorrespondent(t, rxe()), newCorrespondent(t, rxe())
 	rig.Must(t, a.tell(b, 1, 0, 5))
+	lostQP := func() bool { return rig.Metric(a.Stack(), perf.TxRetryErrors) > 0 }
 	for i, fault := range []struct {
 		begin, end string
-		lasts      time.Duration
+		lasts      time.Duration // zero for longer than a QP retries
 	}{
 		{"tc qdisc add dev roce0 root netem loss 5%", "tc qdisc del dev roce0 root", time.Second},
 		{"ip link set roce0-cable down", "ip link set roce0-cable up", 100 * time.Millisecond},
-		{"ip link set roce0-cable down", "ip link set roce0-cable up", 3 * time.Second}, // longer than a QP retries
+		{"ip link set roce0-cable down", "ip link set roce0-cable up", 0},
 	} {
 		shell(t, fault.begin)
 		together(t, 2, func(n int) error {
@@ -169,11 +170,14 @@ func TestLabMessagesSurviveLossAndPulledCables(t *testing.T) {
 				return a.tell(b, first, first, first+15)
 			}
 			time.Sleep(fault.lasts)
+			for end := time.Now().Add(rig.Patience / 2); fault.lasts == 0 && !lostQP() && time.Now().Before(end); {
+				time.Sleep(50 * time.Millisecond)
+			}
 			shell(t, fault.end)
 			return nil
 		})
 	}
-	if a.Stack().Perf().Snapshot()[perf.TxRetryErrors] == 0 {
+	if !lostQP() {
 		t.Error("the long outage cost no QP")
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"testing"
 	"time"
 
@@ -24,13 +23,11 @@ func testFailedDials(w *world, dials int) {
 		took = time.Since(began)
 		c.Abort()
 	}
-	closed, err := net.Listen("tcp", "127.0.0.1:0")
-	rig.Must(w, err)
-	rig.Must(w, closed.Close())
+	closed := rig.FreePort(w)
 	for i := range dials {
 		ctx, cancel := context.WithTimeout(w.Context(), 2*took*time.Duration(i)/time.Duration(dials))
-		for _, address := range []net.Addr{w.listener.Addr(), closed.Addr()} {
-			if c, err := w.client.Dial(ctx, address.String()); err == nil {
+		for _, address := range []string{w.listener.Addr().String(), closed.String()} {
+			if c, err := w.client.Dial(ctx, address); err == nil {
 				c.Abort()
 			}
 		}

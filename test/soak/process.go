@@ -3,13 +3,10 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
-	"strconv"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -89,22 +86,4 @@ func (p *process) end(signal syscall.Signal, patience time.Duration) error {
 	case <-time.After(patience):
 		return fmt.Errorf("hang: %v outlived the signal %q by %v", p, signal, patience)
 	}
-}
-
-// reservePort returns a free address on an IPv4 host, and the socket that keeps it from other
-// programs while its node is down. The socket never listens, so the node can.
-func reservePort(host string) (addr string, socket int, err error) {
-	socket, err = syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return "", -1, err
-	}
-	err = errors.Join(
-		syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1),
-		syscall.Bind(socket, &syscall.SockaddrInet4{Addr: [4]byte(net.ParseIP(host).To4())}))
-	bound, nameErr := syscall.Getsockname(socket)
-	if err = errors.Join(err, nameErr); err != nil {
-		_ = syscall.Close(socket)
-		return "", -1, fmt.Errorf("reserve a port on %s: %w", host, err)
-	}
-	return net.JoinHostPort(host, strconv.Itoa(bound.(*syscall.SockaddrInet4).Port)), socket, nil
 }

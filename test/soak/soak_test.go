@@ -19,7 +19,7 @@ func TestMain(m *testing.M) {
 func shortSoak(t *testing.T, net string, duration, keepalive time.Duration) {
 	o := defaultOptions()
 	o.settings = []string{"RDMAMSGR_KEEPALIVE_TIMEOUT=" + keepalive.String(), "RDMAMSGR_MAX_BACKOFF=200ms"}
-	o.net, o.duration, o.verbose = net, duration, true
+	o.net, o.seed, o.duration, o.verbose = net, 1, duration, true
 	if err := soak(t.Context(), o, t.Output()); err != nil {
 		t.Fatal(err)
 	}

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"syscall"
 	"time"
+
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
 )
 
 // survivor is the node that is never killed.
@@ -72,12 +74,12 @@ func soak(ctx context.Context, o options, out io.Writer) error {
 
 func (s *supervisor) run() error {
 	for id := range s.nodes {
-		addr, socket, err := reservePort(s.network.hosts[id%len(s.network.hosts)])
+		addr, socket, err := rig.ReservePort(s.network.hosts[id%len(s.network.hosts)])
 		if err != nil {
 			return err
 		}
 		defer syscall.Close(socket)
-		s.addrs = append(s.addrs, addr)
+		s.addrs = append(s.addrs, addr.String())
 	}
 	if err := s.start(survivor); err != nil {
 		return err
