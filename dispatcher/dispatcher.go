@@ -135,11 +135,11 @@ func (d *Dispatcher) watchEvents() {
 		switch event.Kind {
 		case verbs.EventLastReceive:
 			d.cfg.Metrics.Add(perf.LastReceiveEvents, 1)
-			if l := d.link(event.QP); l != nil {
+			if l := d.linkOf(event); l != nil {
 				l.lastReceiveSeen()
 			}
 		case verbs.EventQPFatal:
-			if l := d.link(event.QP); l != nil {
+			if l := d.linkOf(event); l != nil {
 				l.Retire(fmt.Errorf("queue pair %d failed: %s", event.QP, event.Name))
 			}
 		case verbs.EventDeviceFatal:
@@ -153,8 +153,12 @@ func (d *Dispatcher) watchEvents() {
 	}
 }
 
-func (d *Dispatcher) link(number uint32) *Link {
+func (d *Dispatcher) linkOf(event verbs.Event) *Link {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.links[number]
+	l := d.links[event.QP]
+	if l != nil && !event.Fetched.IsZero() && event.Fetched.Before(l.opened) {
+		return nil
+	}
+	return l
 }

@@ -28,6 +28,7 @@ type Link struct {
 	Shard *Shard
 
 	handler     Handler
+	opened      time.Time
 	awaitsEvent bool // the device says when the QP takes no more shared buffers
 	retire      sync.Once
 	eventOnce   sync.Once
@@ -57,7 +58,7 @@ func (d *Dispatcher) Open(cfg verbs.QPConfig, newHandler func(*Link) Handler) (*
 		return nil, err
 	}
 	l := &Link{
-		QP: q, Shard: s, lastReceive: make(chan struct{}),
+		QP: q, Shard: s, opened: time.Now(), lastReceive: make(chan struct{}),
 		awaitsEvent: d.caps.LastReceiveEvent && cfg.PrivateBuffers == 0,
 	}
 	l.handler = newHandler(l)

@@ -22,8 +22,8 @@ type Device interface {
 	Register(mem []byte, access Access) (Region, error)
 	// NewQueues makes the queues of one shard.
 	NewQueues() (Queues, error)
-	// NextEvent waits for an asynchronous event. Destroying the QP that it names may wait until the
-	// next call. After Close it returns ErrClosed.
+	// NextEvent waits for an asynchronous event, which is already acknowledged when it returns.
+	// After Close it returns ErrClosed.
 	NextEvent() (Event, error)
 	// Close releases the device once its queues and regions are closed.
 	Close() error

@@ -1,6 +1,9 @@
 package verbs
 
-import "fmt"
+import (
+	"fmt"
+	"time"
+)
 
 // Op is what a work request does.
 type Op uint8
@@ -90,6 +93,9 @@ type Event struct {
 	Kind EventKind
 	QP   uint32 // for EventLastReceive and EventQPFatal
 	Name string // the provider's own name for it, for logs
+	// Fetched, if not zero, is from just before the event was fetched. A QP opened later has only
+	// inherited the number.
+	Fetched time.Time
 }
 
 // EventKind groups events by what must be done about them.

@@ -110,7 +110,10 @@ func (c *cmMessage[T]) send(m *connectionManager) (err error) {
 // peer refuses, so the thread takes only the one signal that ends the wait. The kernel then reads
 // the command again, and by then it is void.
 func (c *cmMessage[T]) sendUntil(ctx context.Context, m *connectionManager) error {
-	const grace = time.Second
+	const (
+		grace         = time.Second
+		threadSignals = 7 << 31 // 32 to 34, with which a change of user reaches every thread
+	)
 	interrupt := unix.SIGWINCH // rare, and never fatal
 	if signal.Ignored(interrupt) {
 		interrupt = unix.SIGURG
@@ -118,7 +121,7 @@ func (c *cmMessage[T]) sendUntil(ctx context.Context, m *connectionManager) erro
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var blocked, before unix.Sigset_t
-	blocked.Val[0] = ^uint64(1 << (interrupt - 1))
+	blocked.Val[0] = ^uint64(1<<(interrupt-1) | threadSignals)
 	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &blocked, &before); err != nil {
 		return err
 	}

@@ -38,8 +38,7 @@ type device struct {
 	gone       atomic.Bool   // EventDeviceFatal was reported for a removal
 	closed     atomic.Bool
 
-	eventMu        sync.Mutex     // held by NextEvent, so that Close can wait for it to leave the context
-	unacknowledged *ibvAsyncEvent // guarded by eventMu
+	eventMu sync.Mutex // held by NextEvent, so that Close can wait for it to leave the context
 }
 
 // Open opens a port that Find returned.

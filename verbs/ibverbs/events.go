@@ -19,10 +19,6 @@ const removalCheck = time.Second
 func (d *device) NextEvent() (verbs.Event, error) {
 	d.eventMu.Lock()
 	defer d.eventMu.Unlock()
-	if d.unacknowledged != nil {
-		d.acknowledge(d.unacknowledged)
-		d.unacknowledged = nil
-	}
 	for !d.closed.Load() {
 		event, err := d.awaitEvent()
 		switch {
@@ -65,18 +61,17 @@ func (d *device) awaitEvent() (event verbs.Event, err error) {
 	return event, err
 }
 
-// fetchEvent leaves a QP's event unacknowledged. Destroying the QP waits for that, so its number
-// is not reissued while the event is being handled.
+// fetchEvent acknowledges at once, because destroying an object waits for that.
 func (d *device) fetchEvent() (verbs.Event, error) {
 	var raw ibvAsyncEvent
+	fetched := time.Now()
 	if err := d.lib.do(d.lib.fn.getAsyncEvent, d.handle, uintptr(unsafe.Pointer(&raw))); err != nil {
 		return verbs.Event{}, err
 	}
 	event := classify(raw.kind)
 	switch event.Kind {
 	case verbs.EventLastReceive, verbs.EventQPFatal:
-		event.QP, d.unacknowledged = at[ibvQP](raw.element).number, &raw
-		return event, nil
+		event.QP, event.Fetched = at[ibvQP](raw.element).number, fetched
 	case verbs.EventPortDown, verbs.EventPortChanged:
 		if uint8(raw.element) != d.port.Number {
 			event.Kind = verbs.EventOther
@@ -85,12 +80,8 @@ func (d *device) fetchEvent() (verbs.Event, error) {
 	if raw.kind == ibvEventDeviceFatal {
 		d.gone.Store(true)
 	}
-	d.acknowledge(&raw)
+	call(d.lib.fn.ackAsyncEvent, uintptr(unsafe.Pointer(&raw)))
 	return event, nil
-}
-
-func (d *device) acknowledge(raw *ibvAsyncEvent) {
-	call(d.lib.fn.ackAsyncEvent, uintptr(unsafe.Pointer(raw)))
 }
 
 func classify(kind int32) verbs.Event {

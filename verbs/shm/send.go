@@ -68,7 +68,7 @@ func (q *queuePair) Push(head uint64, body []byte) error {
 	const headSize = 8
 	length := headSize + len(body)
 	into := q.out.mem[q.out.at:]
-	if q.mustJump() || length > len(into)-recordHeader {
+	if q.wantedRing() != q.out.id || length > len(into)-recordHeader {
 		work := [...]verbs.Work{{Inline: [][]byte{binary.LittleEndian.AppendUint64(nil, head), body}}}
 		_, err := q.Post(work[:])
 		return err
@@ -81,10 +81,10 @@ func (q *queuePair) Push(head uint64, body []byte) error {
 	return nil
 }
 
-func (q *queuePair) mustJump() bool { return ringID(q.peerHeader.want.Load()) != q.out.id }
+func (q *queuePair) wantedRing() ringID { return ringID(q.peerHeader.want.Load()) }
 
 func (q *queuePair) send(w *verbs.Work) error {
-	if want := ringID(q.peerHeader.want.Load()); want != q.out.id {
+	if want := q.wantedRing(); want != q.out.id {
 		if !want.valid() {
 			return errBadRing
 		}
