@@ -29,10 +29,16 @@ func (b *bench) prepare(ctx context.Context, c command) *exec.Cmd {
 		fmt.Fprintln(os.Stderr, "  $", strings.Join(slices.Concat(c.env, c.args), " "))
 	}
 	cmd := exec.CommandContext(ctx, c.args[0], c.args[1:]...)
-	cmd.Env = append(os.Environ(), c.env...)
+	cmd.Env = append(slices.DeleteFunc(os.Environ(), isTuning), c.env...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	cmd.WaitDelay = time.Second
 	return cmd
+}
+
+// isTuning picks the variables that would take a run off its default settings.
+func isTuning(variable string) bool {
+	name, _, _ := strings.Cut(variable, "=")
+	return strings.HasPrefix(name, "RDMAMSGR_") || slices.Contains([]string{"GOGC", "GOMAXPROCS", "GOMEMLIMIT", "GODEBUG"}, name)
 }
 
 func failure(cmd *exec.Cmd, err error, output string) error {

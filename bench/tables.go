@@ -37,6 +37,7 @@ func peerRows() []row {
 		compare("shm stream, 64 B round trip, mean", meanTrip, 0, 0, shm.echo(streamTrip), streamLat),
 		compare("shm stream, 64 B writes", rate, 1, 2, shm.echo(streamSink+"64"), ucx("stream_bw", 64)),
 		compare("shm stream, 4 MiB, pool buffers", bandwidth, 1.5, 2, shm.echo(streamSink+"4MiB --pooled"), streamBulk),
+		compare("shm stream, 4 MiB, pool buffers, copied by one core", bandwidth, 0, 0, shm.with("RDMAMSGR_NO_SPIN=true").echo(streamSink+"4MiB --pooled"), streamBulk),
 		compare("shm stream, 4 MiB, pool buffers, rotating through 128 MiB", bandwidth, 0, 0, shm.echo(streamSink+"4MiB --pooled"+rotating), streamBulk),
 		compare("shm stream, 4 MiB, plain slices", bandwidth, 1, 1.5, shm.echo(streamSink+"4MiB"), streamBulk),
 		compare("shm stream, 4 MiB, plain slices, rotating through 128 MiB", bandwidth, 0, 0, shm.echo(streamSink+"4MiB"+rotating), streamBulk),
@@ -64,7 +65,10 @@ func peerRows() []row {
 }
 
 func rawBulk() []probe {
-	return []probe{perftest("ib_send_bw", mib, "--tx-depth=8"), perftest("ib_read_bw", mib, "--tx-depth=8")}
+	return []probe{
+		perftest("ib_send_bw", mib, "--tx-depth=16"), perftest("ib_read_bw", mib, "--tx-depth=16"),
+		perftest("ib_read_bw", mib, "--tx-depth=16", "--events"), // it sleeps, as we do
+	}
 }
 
 func cephRows() []row {

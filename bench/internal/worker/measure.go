@@ -30,15 +30,21 @@ func measure(job Job, c client) (Figures, error) {
 	for i := range senders {
 		senders[i] = newSender()
 	}
-	if _, _, err := drive(job, senders, job.Duration/5); err != nil {
+	warm, _, err := drive(job, senders, job.Duration/5, 1)
+	if err != nil {
 		return nil, fmt.Errorf("warm up: %w", err)
+	}
+	// Reading the clock costs as much as a fast send, so of those only some are timed.
+	timeEvery := 1
+	if job.Duration/5 < time.Duration(warm/max(len(senders), 1))*5*time.Microsecond {
+		timeEvery = 61
 	}
 	before, err := c.settle()
 	if err != nil {
 		return nil, err
 	}
 	start, clientCPU, serverCPU := time.Now(), cpuTime(os.Getpid()), cpuTime(job.ServerPID)
-	count, samples, err := drive(job, senders, job.Duration)
+	count, samples, err := drive(job, senders, job.Duration, timeEvery)
 	if err != nil {
 		return nil, err
 	}
@@ -64,7 +70,7 @@ func measure(job Job, c client) (Figures, error) {
 }
 
 // drive runs the senders side by side for d, each at least once.
-func drive(job Job, senders []sender, d time.Duration) (count int, samples []time.Duration, err error) {
+func drive(job Job, senders []sender, d time.Duration, timeEvery int) (count int, samples []time.Duration, err error) {
 	var (
 		stop    atomic.Bool
 		mu      sync.Mutex // guards the results
@@ -72,7 +78,7 @@ func drive(job Job, senders []sender, d time.Duration) (count int, samples []tim
 	)
 	for _, send := range senders {
 		running.Go(func() {
-			sent, times, failure := repeat(send, job.Rate, &stop)
+			sent, times, failure := repeat(send, job.Rate, timeEvery, &stop)
 			mu.Lock()
 			defer mu.Unlock()
 			count, samples, err = count+sent, append(samples, times...), errors.Join(err, failure)
@@ -84,24 +90,19 @@ func drive(job Job, senders []sender, d time.Duration) (count int, samples []tim
 	return count, samples, err
 }
 
-func repeat(send sender, rate int, stop *atomic.Bool) (sent int, samples []time.Duration, err error) {
-	// Reading the clock costs as much as a fast send, so past the first messages it times only some.
-	const timeAll, timeEvery = 2000, 61
-	samples = make([]time.Duration, 0, 2*timeAll)
+func repeat(send sender, rate, timeEvery int, stop *atomic.Bool) (sent int, samples []time.Duration, err error) {
+	samples = make([]time.Duration, 0, 4096)
 	for start := time.Now(); err == nil && (sent == 0 || !stop.Load()); sent++ {
 		if rate > 0 {
 			time.Sleep(time.Until(start.Add(time.Duration(sent) * time.Second / time.Duration(rate))))
 		}
-		if sent >= timeAll && sent%timeEvery != 0 {
+		if sent%timeEvery != 0 {
 			err = send()
 			continue
 		}
 		began := time.Now()
 		err = send()
 		samples = append(samples, time.Since(began))
-	}
-	if sent > timeAll*timeEvery { // keep the start from outweighing the rest
-		samples = samples[timeAll:]
 	}
 	return sent, samples, err
 }

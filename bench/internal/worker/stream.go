@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"bufio"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -50,9 +51,12 @@ func listen(job Job, cfg config.Config) (net.Listener, error) {
 
 func answer(job Job, conn net.Conn) {
 	defer conn.Close()
-	buf := make([]byte, job.Size)
+	buf, from := make([]byte, job.Size), io.Reader(conn)
+	if job.Sink {
+		from = bufio.NewReaderSize(conn, 64<<10)
+	}
 	for count := 1; ; count++ {
-		_, err := io.ReadFull(conn, buf)
+		_, err := io.ReadFull(from, buf)
 		if n := job.answerSize(count); err == nil && n > 0 {
 			_, err = conn.Write(buf[:n])
 		}
