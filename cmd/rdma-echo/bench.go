@@ -43,6 +43,11 @@ sampled. Ctrl-C stops early and shows the results so far.`,
 			if sweep {
 				sizes, show = sweepSizes(o.Size), sweepTable()
 			}
+			if o.Size = sizes[0]; sweep { // the smallest size has limits of its own
+				if err := o.Check(); err != nil {
+					return usageError(err)
+				}
+			}
 			if asJSON {
 				show = func(r *echo.Result) { _ = json.NewEncoder(os.Stdout).Encode(r) }
 			}

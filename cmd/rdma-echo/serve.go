@@ -110,7 +110,7 @@ func (o serveOptions) announce(addr string, debugPage http.Handler) (stop func()
 	}
 	ln, err := net.Listen("tcp", o.metrics)
 	if err != nil {
-		return nil, fmt.Errorf("--metrics: %w", err)
+		return nil, statusError{fmt.Errorf("--metrics: %w", err), exitUnreachable}
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(o.registry, promhttp.HandlerOpts{}))

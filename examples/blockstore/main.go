@@ -6,10 +6,12 @@ package main
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -34,7 +36,10 @@ func run(args []string) error {
 	host := flags.String("host", "127.0.0.1", "the `address` of this host that the three nodes listen on")
 	writes := flags.Int("writes", 500, "blocks to write before the first kill, and after each restart")
 	loader := config.NewLoader(flags)
-	_ = flags.Parse(args) // exits on an error
+	_ = flags.Parse(args)                                // exits on an error
+	if flags.NArg() > 0 || slices.Contains(args, "--") { // a node would not see the flags that are added to these
+		return errors.New("only flags are allowed, and a switch takes its value as --name=value")
+	}
 	cfg, err := loader.Load(os.Environ())
 	if err != nil {
 		return err

@@ -158,8 +158,8 @@ func (r *Report) checkMemlock(cfg config.Config) {
 		r.add("memlock", OK, "unlimited")
 	case limit < min(leastMemlock, resolved.MemoryBudget):
 		r.add("memlock", Fail, fmt.Sprintf("%v, too little for RDMA's queues and buffers", limit), fixMemlock...)
-	case limit < resolved.MemoryBudget:
-		r.add("memlock", Warn, fmt.Sprintf("%v, so RDMA can use only that much of the %v memory budget", limit, resolved.MemoryBudget), fixMemlock...)
+	case limit < 2*resolved.MemoryBudget:
+		r.add("memlock", Warn, fmt.Sprintf("%v, under twice the %v memory budget, so RDMA cannot pin all of that", limit, resolved.MemoryBudget), fixMemlock...)
 	default:
 		r.add("memlock", OK, limit.String())
 	}
