@@ -37,7 +37,7 @@ type Config struct {
 	TrafficClass int
 	// ServiceLevel is the InfiniBand service level, 0 to 15.
 	ServiceLevel int
-	// NoSpin makes a waiting goroutine sleep at once, which trades latency for CPU time.
+	// NoSpin makes a waiting goroutine sleep at once, and copies on one core, which trades speed for CPU time.
 	NoSpin bool
 
 	// HandshakeTimeout bounds setting up one stream or session. Default 10s.
@@ -81,7 +81,7 @@ func (c *Config) settings() []setting {
 		count("ReadyQPs", "ready_qps", &c.ReadyQPs, 4, -1, 1024, "fresh queue pairs that each shard of a NIC keeps for new streams"),
 		count("TrafficClass", "traffic_class", &c.TrafficClass, 0, 0, 255, "the IP traffic class of RDMA packets: the DSCP times four"),
 		count("ServiceLevel", "service_level", &c.ServiceLevel, 0, 0, 15, "the InfiniBand service level"),
-		toggle("NoSpin", "no_spin", &c.NoSpin, "sleep at once when waiting, which trades latency for CPU time"),
+		toggle("NoSpin", "no_spin", &c.NoSpin, "sleep at once when waiting, and copy on one core, which trades speed for CPU time"),
 		duration("HandshakeTimeout", "handshake_timeout", &c.HandshakeTimeout, 10*time.Second, time.Millisecond, time.Hour, "the bound on setting up one stream or session"),
 		count("MaxHandshakes", "max_handshakes", &c.MaxHandshakes, 1024, 1, 1<<20, "connections of one listener that are not yet accepted"),
 	}, c.Messenger.settings()...)

@@ -61,7 +61,7 @@ func (s *session) flushUnlessBurst() {
 // continueBurst follows a message whose writing is somebody else's duty.
 func (s *session) continueBurst(l *link) {
 	b := &s.burst
-	if !s.flushIfFull(l) || l.direct == nil {
+	if !s.flushIfFull(l) || l.direct == nil || s.m.cfg.NoSpin {
 		return
 	}
 	// Where each message has an answer, the reader goroutine is awake anyway.

@@ -12,9 +12,8 @@ import (
 // there is work. session.mu guards it.
 type runQueue struct {
 	waiting  priorityQueue[*Request]
-	queued   int // in waiting
 	workers  int
-	starting int // workers that have yet to take their first message
+	starting int // workers that have not run yet
 	limit    int
 }
 
@@ -67,23 +66,23 @@ func (r *reader) handOver() {
 			q = &s.parallel
 		}
 		q.waiting.level(req.Priority).push(req)
-		q.queued++
 		r.yield = s.startWorker(q) || r.yield
 	}
 	clear(r.pending)
 	r.pending = r.pending[:0]
 }
 
-// startWorker starts one if a message needs it. No more are on their way than could run at once,
+// startWorker starts one for the next message. No more are on their way than could run at once,
 // since each starts the next: handlers that block get a goroutine each, and quick ones share a few.
 func (s *session) startWorker(q *runQueue) bool {
-	if q.workers == q.limit || q.starting >= min(q.queued, s.m.procs) {
+	top := q.waiting.top()
+	if top == nil || q.workers == q.limit || q.starting == s.m.procs {
 		return false
 	}
 	q.workers++
 	q.starting++
 	s.m.workers.running.Add(1)
-	go s.work(q)
+	go s.work(q, top.pop())
 	return true
 }
 
@@ -112,11 +111,11 @@ func own(b []byte) []byte {
 	return bytes.Clone(b)
 }
 
-func (s *session) work(q *runQueue) {
+func (s *session) work(q *runQueue, req *Request) {
 	defer s.m.workers.running.Add(-1)
 	s.mu.Lock()
 	q.starting--
-	req := s.take(q)
+	s.startWorker(q)
 	s.mu.Unlock()
 	for ; req != nil; req = s.next(q, req) {
 		if s.m.ctx.Err() != nil || req.isCall && req.ctx.abandoned() {
@@ -148,14 +147,7 @@ func (s *session) next(q *runQueue, done *Request) *Request {
 	if s.regrant(); s.link != nil && s.link.grantDue {
 		s.flush()
 	}
-	return s.take(q)
-}
-
-// take returns a worker's next message, or nil if it is to end.
-func (s *session) take(q *runQueue) *Request {
 	if top := q.waiting.top(); top != nil {
-		q.queued--
-		s.startWorker(q)
 		return top.pop()
 	}
 	q.workers--

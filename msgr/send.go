@@ -184,7 +184,7 @@ func (s *session) queued(e *envelope, size int) {
 		s.flushIfFull(l)
 	case e.exempt() || e.call != nil && !e.call.async:
 		s.flush()
-	case s.kicked || s.burst.floodTimer != nil:
+	case s.kicked || s.burst.floodTimer != nil && e.level <= int(Normal):
 		s.continueBurst(l)
 	default:
 		s.flushUnlessBurst()

@@ -1,6 +1,9 @@
 package msgr
 
-import "context"
+import (
+	"cmp"
+	"context"
+)
 
 // contextWatch cancels all the parked calls that share one context, so that each can wait on its own
 // channel alone. A select would take the context's lock three times for each call.
@@ -20,7 +23,7 @@ func (s *session) watch(c *Call) {
 	}
 	if done == w.lastDone && done != w.done && s.calls.watched == 0 {
 		w.end()
-		w.done, w.stop = done, context.AfterFunc(ctx, func() { s.watchedContextEnded(ctx) })
+		w.done, w.stop = done, context.AfterFunc(ctx, func() { s.watchedContextEnded(done) })
 	}
 	if w.lastDone = done; done == w.done {
 		c.watched = true
@@ -28,15 +31,15 @@ func (s *session) watch(c *Call) {
 	}
 }
 
-func (s *session) watchedContextEnded(ctx context.Context) {
+func (s *session) watchedContextEnded(done <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.contextWatch.done != ctx.Done() {
+	if s.contextWatch.done != done {
 		return
 	}
 	for c := range s.calls.all {
 		if c.watched {
-			s.cancelCallLocked(c, ctx.Err())
+			s.cancelCallLocked(c, cmp.Or(c.ctx.Err(), context.Canceled))
 		}
 	}
 	s.contextWatch.end()

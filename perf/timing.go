@@ -26,7 +26,7 @@ const (
 var timingTable = [numTimings]info{
 	DialTime:          {name: "dial_duration_seconds", help: "Time to set up a dialled stream."},
 	CreditWaitTime:    {name: "credit_wait_seconds", help: "Time a writer waited for credit (sampled)."},
-	PullTime:          {name: "pull_duration_seconds", help: "Time to pull one piece of a pool buffer (sampled)."},
+	PullTime:          {name: "pull_duration_seconds", help: "Time of one pull from a peer's pool buffers (sampled)."},
 	SendQueueTime:     {name: "msgr_send_queue_seconds", help: "Time from queueing a message to writing it (sampled)."},
 	AckTime:           {name: "msgr_ack_handling_seconds", help: "Time to process an acknowledgement (sampled)."},
 	CallTime:          {name: "msgr_call_duration_seconds", help: "Time from a call to its reply (sampled)."},

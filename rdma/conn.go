@@ -105,8 +105,8 @@ func (c *Conn) Discard(n int) error {
 // CloseWrite gives the peer io.EOF after what has been written. Reading goes on.
 func (c *Conn) CloseWrite() error { return c.carrier.CloseWrite() }
 
-// Close ends the connection. What has been written still arrives; on verbs Close waits up to two
-// seconds for that, and Stack.Close waits for the rest.
+// Close ends the connection. What has been written still arrives. On verbs, and under TLS while
+// records are unsent, Close waits up to two seconds for that, and Stack.Close waits for the rest.
 func (c *Conn) Close() error { return c.carrier.Close() }
 
 // Abort ends the connection at once. The peer gets ErrPeerLost.

@@ -3,6 +3,7 @@ package pool
 import (
 	"fmt"
 	"runtime"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -15,7 +16,7 @@ type Buffer struct {
 	block *block
 	size  int
 	refs  atomic.Int32
-	site  [8]uintptr // who allocated it, in debug mode
+	site  [12]uintptr // who allocated it, in debug mode
 
 	opened sync.Mutex // orders the clearing of the block's tail
 }
@@ -68,7 +69,7 @@ func (b *Buffer) origin() string {
 	frames := runtime.CallersFrames(b.site[:])
 	for more := true; more; {
 		var frame runtime.Frame
-		if frame, more = frames.Next(); frame.Function != "" {
+		if frame, more = frames.Next(); frame.Function != "" && !strings.Contains(frame.Function, "/internal/pool.") {
 			text += fmt.Sprintf("\n\t%s (%s:%d)", frame.Function, frame.File, frame.Line)
 		}
 	}

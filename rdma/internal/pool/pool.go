@@ -151,7 +151,7 @@ func (p *Pool) get(size, eighths int) (*Buffer, error) {
 	b, rounded := &Buffer{pool: p, size: size}, blockSize(size)
 	b.refs.Store(1)
 	if p.debug {
-		runtime.Callers(4, b.site[:])
+		runtime.Callers(2, b.site[:])
 	}
 
 	p.mu.Lock()

@@ -54,7 +54,12 @@ func (h *handler) Sent() {
 }
 
 // returnDelay is how long a pulled buffer can go unreported if the reader stops with others waiting.
-const returnDelay = 100 * time.Millisecond
+func (s *Stream) returnDelay() time.Duration {
+	if s.caps.Software {
+		return 100 * time.Millisecond // one pull takes several
+	}
+	return 2 * time.Millisecond
+}
 
 // returnBuffer counts one announcement as pulled. While more are waiting than are unreported, the
 // reader stays busy, so the news waits for a message that is sent anyway, which spares the peer a wake-up.
@@ -66,7 +71,7 @@ func (s *Stream) returnBuffer(waiting int) {
 		s.pulledDue = true
 		s.pumpLocked()
 	} else if s.returnTimer == nil && s.link.Err() == nil {
-		s.returnTimer = time.AfterFunc(returnDelay, func() {
+		s.returnTimer = time.AfterFunc(s.returnDelay(), func() {
 			s.link.Lock()
 			defer s.link.Unlock()
 			s.returnTimer, s.pulledDue = nil, s.pulled != s.pulledSent

@@ -82,7 +82,7 @@ func (s *Stream) grantLocked(bytes int, urgent bool) {
 	s.link.Unlock()
 }
 
-// grow widens the window of a stream whose peer ran out of credit. It needs readMu.
+// grow widens the window of a stream that is busy, or whose peer ran out of credit. It needs readMu.
 func (s *Stream) grow() {
 	s.flowMu.Lock()
 	defer s.flowMu.Unlock()

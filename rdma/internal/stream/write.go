@@ -88,8 +88,7 @@ func (s *Stream) writeSlice(p []byte, wait bool) (int, error) {
 
 // pathIsClearLocked reports that nothing keeps a message from being posted at once.
 func (s *Stream) pathIsClearLocked() bool {
-	return !s.writing && s.held == nil && !s.link.Busy() && s.link.Slots() > 0 &&
-		!s.closed.Load() && s.writeDeadline.Err() == nil && s.writeErr == nil && s.link.Err() == nil
+	return !s.writing && s.held == nil && !s.link.Busy() && s.link.Slots() > 0 && s.writeBlockedLocked() == nil
 }
 
 // Writev writes parts as one.
