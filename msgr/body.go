@@ -111,11 +111,10 @@ func (r *reader) refuseDetached(t *target, n int) error {
 func (r *reader) readBuffer(b *Buffer, announced bool) (sum wire.Sum, err error) {
 	l := r.link
 	if announced && l.direct != nil && b.pooled != nil && !r.more() {
+		r.sum.Sum = wire.EmptySum
 		l.patience.Store(1 + int64(b.Len()/pullPerTick))
-		sum = wire.EmptySum
-		err = readError(l.direct.ReadBuffer(b.pooled, func(piece []byte) { sum = sum.Add(piece) }))
-		l.progress.Store(true)
-		l.patience.Store(0)
+		err = l.waited(l.direct.ReadBuffer(b.pooled, &r.sum))
+		sum = r.sum.Sum
 		if err != nil {
 			return 0, err
 		}
@@ -126,19 +125,32 @@ func (r *reader) readBuffer(b *Buffer, announced bool) (sum wire.Sum, err error)
 	return sum, nil
 }
 
-// readSummed fills p, and checksums each piece while it is in the cache.
+// runningSum implements rdma.Summer.
+type runningSum struct{ wire.Sum }
+
+func (s *runningSum) Copy(dst, src []byte) { s.Sum = s.AddCopy(dst, src) }
+func (s *runningSum) Add(p []byte)         { s.Sum = s.Sum.Add(p) }
+
+// readSummed fills p, and checksums each piece as it is copied, or while it is in the cache.
 func (r *reader) readSummed(p []byte) (wire.Sum, error) {
-	n := copy(p, r.buf[r.pos:r.end])
+	l, n := r.link, min(len(p), r.end-r.pos)
+	r.sum.Sum = wire.EmptySum.AddCopy(p[:n], r.buf[r.pos:][:n])
 	r.pos += n
-	sum, limit := wire.EmptySum.Add(p[:n]), 4*pieceSize
 	for p = p[n:]; len(p) > 0; p = p[n:] {
 		var err error
-		if n, err = r.readPart(p[:min(len(p), limit)]); n == 0 && err != nil {
+		if piece := p[:min(len(p), 4*pieceSize)]; l.direct == nil {
+			n, err = r.readPart(piece)
+			r.sum.Add(piece[:n])
+		} else {
+			l.patience.Store(1)
+			n, err = l.direct.Read(piece, &r.sum)
+			err = l.waited(err)
+		}
+		if n == 0 && err != nil {
 			return 0, err
 		}
-		sum = sum.Add(p[:n])
 	}
-	return sum, nil
+	return r.sum.Sum, nil
 }
 
 // take returns the next n bytes, a few, which are valid until the next read.
@@ -175,9 +187,14 @@ func (r *reader) readPart(p []byte) (int, error) {
 	l := r.link
 	l.patience.Store(1)
 	n, err := l.stream.Read(p)
+	return n, l.waited(err)
+}
+
+// waited ends a wait for the stream, and returns its error.
+func (l *link) waited(err error) error {
 	l.progress.Store(true)
 	l.patience.Store(0)
-	return n, readError(err)
+	return readError(err)
 }
 
 // awaitWindow makes sure that the window has room for the message at hand. One of our own peers

@@ -39,8 +39,9 @@ type reader struct {
 	readSize int // the buffer that the last read suggests
 	preamble wire.PreambleCache
 	header   wire.Header
-	caller   *Call // who has the role, if not a goroutine of ours
-	err      error // what commit found wrong
+	sum      runningSum // of the segment being read
+	caller   *Call      // who has the role, if not a goroutine of ours
+	err      error      // what commit found wrong
 
 	table       *handlerTable // with the next two, the last look-up
 	handlerType Type

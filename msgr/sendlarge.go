@@ -5,7 +5,6 @@ import (
 	"context"
 
 	"github.com/rdmamsgr/rdmamsgr/msgr/internal/wire"
-	"github.com/rdmamsgr/rdmamsgr/verbs"
 )
 
 // sendLarge gives the message a chunk of its own, and fills that without the lock.
@@ -134,8 +133,8 @@ func (f *largeFrame) begin(s *session, msg *Message, e *envelope) {
 func (f *largeFrame) fill(to stream) (written int) {
 	for len(f.data) > 0 {
 		piece := f.frame[f.filled:][:min(len(f.data), pieceSize)]
-		f.data = f.data[verbs.Copy(piece, f.data):]
-		f.sums[2] = f.sums[2].Add(piece)
+		f.sums[2] = f.sums[2].AddCopy(piece, f.data[:len(piece)])
+		f.data = f.data[len(piece):]
 		f.filled += len(piece)
 		if to != nil && len(f.data) > 0 {
 			n, _ := to.TryWrite(f.frame[written:f.filled])

@@ -24,10 +24,22 @@ func (d *Direct) PollRead(p []byte) (int, error) { return (*stream.Stream)(d).Po
 // leaving the polling to others. One goroutine at a time may call it.
 func (d *Direct) WaitRead(spin bool) error { return (*stream.Stream)(d).WaitRead(spin) }
 
-// ReadBuffer is Conn.ReadBuffer that shows each piece to each, in order, while it is in the cache.
-// each must not use the connection.
-func (d *Direct) ReadBuffer(b *Buffer, each func(piece []byte)) error {
-	return (*stream.Stream)(d).ReadBuffer(each, (*pool.Buffer)(b))
+// Summer checksums bytes as they are read, in order. It must not wait, or use the connection.
+type Summer interface {
+	// Copy moves src to dst, which is as long. src may be the peer's memory, so it reads each byte once.
+	Copy(dst, src []byte)
+	// Add is for bytes that a device has moved.
+	Add(p []byte)
+}
+
+// Read is Conn.Read through sum.
+func (d *Direct) Read(p []byte, sum Summer) (int, error) {
+	return (*stream.Stream)(d).ReadSummed(p, sum)
+}
+
+// ReadBuffer is Conn.ReadBuffer through sum.
+func (d *Direct) ReadBuffer(b *Buffer, sum Summer) error {
+	return (*stream.Stream)(d).ReadBuffer(sum, (*pool.Buffer)(b))
 }
 
 // TryWriteBuffer is Conn.WriteBuffer if that needs neither a wait nor a copy. Otherwise it writes

@@ -3,6 +3,10 @@ package verbs
 // stringCopyFrom is the size from which the processor's own copy instruction pays.
 const stringCopyFrom = 1 << 10
 
+// Copier copies src to dst, which is as long, and looks at the bytes on their way. src may be a
+// peer's memory, so it reads each byte once, and does not wait.
+type Copier interface{ Copy(dst, src []byte) }
+
 // Copy is copy, for memory that another core or a device has cached or will read. dst and src do
 // not overlap.
 func Copy(dst, src []byte) int {

@@ -28,6 +28,7 @@ type Work struct {
 	Region Region
 	Window Window
 	Remote Remote
+	Copier Copier // if set, an Immediate device reads with it
 }
 
 // Loan names received bytes that the provider has lent. Zero is no loan.

@@ -14,6 +14,18 @@ GLOBL folds<>(SB), RODATA|NOPTR, $32
 	VPCLMULQDQ $0x11, Z8, acc, acc \
 	VPTERNLOGQ $0x96, next, Z9, acc
 
+// JOIN folds the four remainders into Z0.
+#define JOIN \
+	VBROADCASTI32X4 folds<>+16(SB), Z8 \
+	FOLD(Z0, Z1) \
+	FOLD(Z0, Z2) \
+	FOLD(Z0, Z3)
+
+// MOVE copies one vector, and leaves it in reg.
+#define MOVE(offset, reg) \
+	VMOVDQU64 offset(SI), reg \
+	VMOVDQU64 reg, offset(DI)
+
 // func fold(crc uint32, p []byte, rest *[64]byte)
 TEXT ·fold(SB), NOSPLIT, $0-40
 	MOVL            crc+0(FP), AX
@@ -38,10 +50,7 @@ wide:
 	JMP  wide
 
 join:
-	VBROADCASTI32X4 folds<>+16(SB), Z8
-	FOLD(Z0, Z1)
-	FOLD(Z0, Z2)
-	FOLD(Z0, Z3)
+	JOIN
 
 narrow:
 	TESTQ CX, CX
@@ -53,6 +62,42 @@ narrow:
 
 done:
 	MOVQ      rest+32(FP), DI
+	VMOVDQU64 Z0, (DI)
+	VZEROUPPER
+	RET
+
+// func foldCopy(crc uint32, dst *byte, src []byte, rest *[64]byte)
+TEXT ·foldCopy(SB), NOSPLIT, $0-48
+	MOVL            crc+0(FP), AX
+	MOVQ            dst+8(FP), DI
+	MOVQ            src_base+16(FP), SI
+	MOVQ            src_len+24(FP), CX
+	MOVE(0, Z0)
+	MOVE(64, Z1)
+	MOVE(128, Z2)
+	MOVE(192, Z3)
+	VMOVD           AX, X4
+	VPXORQ          Z4, Z0, Z0
+	VBROADCASTI32X4 folds<>+0(SB), Z8
+
+wide:
+	ADDQ $256, SI
+	ADDQ $256, DI
+	SUBQ $256, CX
+	JZ   done
+	MOVE(0, Z4)
+	MOVE(64, Z5)
+	MOVE(128, Z6)
+	MOVE(192, Z7)
+	FOLD(Z0, Z4)
+	FOLD(Z1, Z5)
+	FOLD(Z2, Z6)
+	FOLD(Z3, Z7)
+	JMP  wide
+
+done:
+	JOIN
+	MOVQ      rest+40(FP), DI
 	VMOVDQU64 Z0, (DI)
 	VZEROUPPER
 	RET

@@ -1,6 +1,7 @@
 package crc
 
 import (
+	"bytes"
 	"fmt"
 	"math/rand/v2"
 	"testing"
@@ -8,7 +9,7 @@ import (
 
 func TestEveryLengthAndAlignmentAgreesWithTheStandardLibrary(t *testing.T) {
 	source := rand.NewChaCha8([32]byte{})
-	r, data := rand.New(source), make([]byte, 1<<20)
+	r, data, copied := rand.New(source), make([]byte, 1<<20), make([]byte, 1<<20)
 	_, _ = source.Read(data)
 	for i := range 3000 {
 		size := i
@@ -18,6 +19,11 @@ func TestEveryLengthAndAlignmentAgreesWithTheStandardLibrary(t *testing.T) {
 		seed, p := r.Uint32(), data[r.IntN(64):][:size]
 		if got, want := Update(seed, p), portable(seed, p); got != want {
 			t.Fatalf("%d bytes: got %#x, want %#x", size, got, want)
+		}
+		into := copied[r.IntN(64):][:size+1]
+		into[size] = 0xa5
+		if got := Copy(seed, into[:size], p); got != portable(seed, p) || !bytes.Equal(into[:size], p) || into[size] != 0xa5 {
+			t.Fatalf("the copy of %d bytes, or its checksum, is wrong", size)
 		}
 	}
 	if got := ^Update(^uint32(0), []byte("123456789")); got != 0xe3069283 {

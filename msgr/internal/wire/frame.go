@@ -81,6 +81,9 @@ func (s Sum) Add(p []byte) Sum {
 	return Sum(crc.Update(uint32(s), p))
 }
 
+// AddCopy copies src to dst, which is as long, and is Add of what it wrote.
+func (s Sum) AddCopy(dst, src []byte) Sum { return Sum(crc.Copy(uint32(s), dst, src)) }
+
 // Preamble is the start of a frame. Segments that are not counted have length zero.
 type Preamble struct {
 	Tag   Tag

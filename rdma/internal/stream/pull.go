@@ -70,14 +70,14 @@ func (s *Stream) advancePull(n int) {
 }
 
 // pullBytes is Read at an announcement.
-func (s *Stream) pullBytes(p []byte) (int, error) {
+func (s *Stream) pullBytes(p []byte, sum Summer) (int, error) {
 	rest, err := s.announcedRest()
 	if err != nil {
 		return 0, err
 	}
 	if s.caps.Immediate {
 		p = p[:min(len(p), rest.length)]
-		if err := s.pullNow(p); err != nil {
+		if err := s.pullNow(p, sum); err != nil {
 			return 0, err
 		}
 		s.advancePull(len(p))
@@ -91,7 +91,7 @@ func (s *Stream) pullBytes(p []byte) (int, error) {
 	if err := s.awaitStaged(); err != nil {
 		return 0, err
 	}
-	n := copy(p, s.staged)
+	n := move(p, s.staged, sum)
 	s.staged = s.staged[n:]
 	s.copied += int64(2 * n)
 	s.advancePull(n)
@@ -99,13 +99,13 @@ func (s *Stream) pullBytes(p []byte) (int, error) {
 }
 
 // pullNow is a READ on an immediate device: one copy, from the peer's pool.
-func (s *Stream) pullNow(into []byte) (err error) {
+func (s *Stream) pullNow(into []byte, sum Summer) (err error) {
 	for len(into) > 0 && err == nil {
 		piece := into[:min(len(into), copyPiece)]
 		into = into[len(piece):]
 		s.link.Lock()
 		if err = s.link.Err(); err == nil {
-			s.link.Queue(verbs.Work{Op: verbs.OpRead, Data: piece, Remote: s.rest.take(len(piece))}, nil)
+			s.link.Queue(verbs.Work{Op: verbs.OpRead, Data: piece, Remote: s.rest.take(len(piece)), Copier: sum}, nil)
 			err = s.link.Ring()
 		}
 		s.link.Unlock()

@@ -35,8 +35,28 @@ func (s *Stream) readBlocked() error {
 	return s.readDeadline.Err()
 }
 
+// Summer sees, in order, the bytes that are read: through Copy where the processor moves them, and
+// through Add where a device has.
+type Summer interface {
+	verbs.Copier
+	Add(p []byte)
+}
+
+// move is copy, through sum if that is not nil.
+func move(dst, src []byte, sum Summer) int {
+	if sum == nil {
+		return verbs.Copy(dst, src)
+	}
+	n := min(len(dst), len(src))
+	sum.Copy(dst[:n], src[:n])
+	return n
+}
+
 // Read is that of net.Conn. It never runs from plain bytes on into announced ones.
-func (s *Stream) Read(p []byte) (n int, err error) {
+func (s *Stream) Read(p []byte) (int, error) { return s.ReadSummed(p, nil) }
+
+// ReadSummed is Read through sum, which may be nil.
+func (s *Stream) ReadSummed(p []byte, sum Summer) (n int, err error) {
 	s.readMu.Lock()
 	if err = s.readBlocked(); err == nil && len(p) > 0 {
 		for n == 0 && err == nil {
@@ -44,9 +64,9 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 				break
 			}
 			if s.atAnnouncement() {
-				n, err = s.pullBytes(p)
+				n, err = s.pullBytes(p, sum)
 			} else {
-				n = s.copyOut(p)
+				n = s.copyOut(p, sum)
 			}
 		}
 	}
@@ -129,13 +149,13 @@ func (s *Stream) stopListening() {
 }
 
 // copyOut fills p from the plain segments at the head of the queue.
-func (s *Stream) copyOut(p []byte) (n int) {
+func (s *Stream) copyOut(p []byte, sum Summer) (n int) {
 	for n < len(p) && s.next < len(s.queue) {
 		seg := &s.queue[s.next]
 		if seg.kind != kindData {
 			break
 		}
-		copied := verbs.Copy(p[n:], seg.data)
+		copied := move(p[n:], seg.data, sum)
 		n += copied
 		s.copied += int64(copied)
 		if copied < len(seg.data) {
@@ -215,7 +235,7 @@ func (s *Stream) readNow(p []byte, poll bool) (n int, err error) {
 	}
 	switch err {
 	case nil:
-		n = s.copyOut(p)
+		n = s.copyOut(p, nil)
 		if s.next < len(s.queue) { // its arrival was reported to this goroutine alone
 			s.inMu.Lock()
 			s.wakeWatcherLocked()

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// pieceSize is the size of one READ on a NIC, and how much is still in the cache when it is shown.
+	// pieceSize is the size of one READ on a NIC.
 	pieceSize = 256 << 10
 	// maxPieces bounds one plan.
 	maxPieces = 128
@@ -31,17 +31,9 @@ func (f *filling) advance(n int) {
 	}
 }
 
-// filled shows the next n bytes to each, if that is not nil, and moves past them.
-func (f *filling) filled(n int, each func([]byte)) {
-	if each != nil {
-		each(f.room()[:n])
-	}
-	f.advance(n)
-}
-
-// ReadBuffer fills the buffers in turn, and shows each piece to each, which may be nil. After an
-// error the stream's position is unknown, so it is aborted.
-func (s *Stream) ReadBuffer(each func(piece []byte), buffers ...*pool.Buffer) error {
+// ReadBuffer fills the buffers in turn, through sum, which may be nil. After an error
+// the stream's position is unknown, so it is aborted.
+func (s *Stream) ReadBuffer(sum Summer, buffers ...*pool.Buffer) error {
 	s.readMu.Lock()
 	defer s.readMu.Unlock()
 	f := filling{buffers: buffers}
@@ -53,7 +45,7 @@ func (s *Stream) ReadBuffer(each func(piece []byte), buffers ...*pool.Buffer) er
 		return err
 	}
 	for !f.full() {
-		if err := s.readPart(&f, each); err != nil {
+		if err := s.readPart(&f, sum); err != nil {
 			s.Abort()
 			return err
 		}
@@ -61,13 +53,13 @@ func (s *Stream) ReadBuffer(each func(piece []byte), buffers ...*pool.Buffer) er
 	return nil
 }
 
-func (s *Stream) readPart(f *filling, each func([]byte)) error {
+func (s *Stream) readPart(f *filling, sum Summer) error {
 	if err := s.awaitMore(); err != nil {
 		return err
 	}
 	into := f.room()
 	if !s.atAnnouncement() {
-		f.filled(s.copyOut(into), each)
+		f.advance(s.copyOut(into, sum))
 		return nil
 	}
 	head, err := s.announcedRest()
@@ -80,14 +72,11 @@ func (s *Stream) readPart(f *filling, each func([]byte)) error {
 	if !s.caps.Immediate && len(s.staged) == 0 {
 		if s.plan(*f, *head); len(s.pieces) > 0 {
 			defer clear(s.pieces)
-			return s.pullPieces(f, each)
+			return s.pullPieces(f, sum)
 		}
 	}
-	if each != nil {
-		into = into[:min(len(into), pieceSize)]
-	}
-	n, err := s.pullBytes(into)
-	f.filled(n, each)
+	n, err := s.pullBytes(into, sum)
+	f.advance(n)
 	return err
 }
 
@@ -140,9 +129,9 @@ func (s *Stream) announcementAt(i int) (announcement, bool) {
 	return parseAnnouncement(s.queue[i].data)
 }
 
-// pullPieces keeps READs posted, and shows each piece while the later ones are on their way.
+// pullPieces keeps READs posted, and sums each piece while the later ones are on their way.
 // Each READ holds a reference, so a caller that gives up can release its buffers at once.
-func (s *Stream) pullPieces(f *filling, each func([]byte)) error {
+func (s *Stream) pullPieces(f *filling, sum Summer) error {
 	const signalEvery = 4
 	spin := !s.caps.Software || len(s.pieces) == 1 // such a device needs the processor itself
 	posted := 0
@@ -150,7 +139,7 @@ func (s *Stream) pullPieces(f *filling, each func([]byte)) error {
 		err := s.awaitSends(spin, func() bool {
 			if posted-next <= maxReads/2 {
 				for ; posted < min(len(s.pieces), next+maxReads) && s.slotsLocked() > verbs.SendDepth-1-2*maxReads; posted++ {
-					s.queuePieceLocked(&s.pieces[posted], each != nil || (posted+1)%signalEvery == 0)
+					s.queuePieceLocked(&s.pieces[posted], sum != nil || (posted+1)%signalEvery == 0)
 				}
 			}
 			return next < posted && s.link.Done(s.pieces[next].end)
@@ -164,7 +153,9 @@ func (s *Stream) pullPieces(f *filling, each func([]byte)) error {
 		n := len(s.pieces[next].data)
 		s.rest.take(n)
 		s.advancePull(n)
-		f.filled(n, each)
+		if f.advance(n); sum != nil {
+			sum.Add(s.pieces[next].data)
+		}
 	}
 	return nil
 }
