@@ -15,6 +15,8 @@ const (
 	maxAttached = 96 << 10
 	// maxAttachedReply is the same for a reply, which its caller can then read without waiting.
 	maxAttachedReply = 1<<20 + 64<<10
+	// minSummedInCopy is the size from which data is checksummed by its copy, and not before the lock.
+	minSummedInCopy = 1 << 10
 	// pieceSize is how much of a large body is copied and checksummed while it is in the cache.
 	pieceSize = 64 << 10
 )
@@ -44,7 +46,10 @@ func (s *session) send(ctx context.Context, msg *Message, e *envelope) error {
 	if payload > s.out.tailLimit/4 {
 		return s.sendLarge(ctx, msg, e, payload)
 	}
-	sums := wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum.Add(data)}
+	sums := wire.Sums{wire.EmptySum.Add(msg.Front), wire.EmptySum.Add(msg.Middle), wire.EmptySum}
+	if len(data) < minSummedInCopy {
+		sums[2] = sums[2].Add(data)
+	}
 
 	s.mu.Lock()
 	if err := s.admitSend(ctx, e, payload); err != nil {
@@ -65,8 +70,12 @@ func (s *session) encodeSmall(msg *Message, data []byte, e *envelope, sums *wire
 	frame := s.out.place(p.FrameSize, e.level)
 	n := p.PutHead(frame, &h, msg.Front, msg.Middle)
 	if p.Count > 1 {
-		n += copy(frame[n:], data)
-		p.PutEpilogue(frame[n:], sums)
+		if len(data) < minSummedInCopy {
+			copy(frame[n:], data)
+		} else {
+			sums[2] = sums[2].AddCopy(frame[n:][:len(data)], data)
+		}
+		p.PutEpilogue(frame[n+len(data):], sums)
 	}
 	return len(frame)
 }
