@@ -98,7 +98,10 @@ func (p *Peer) String() string { return printable(p.addr) }
 // Send queues a one-way message and returns; it does not wait for the peer. While the session's
 // queue is full it waits under ctx. A lossless session delivers the message once, in order with
 // those of the same lane and priority, unless a Restarted or Reset event reports it dropped.
+//
+//go:noinline
 func (p *Peer) Send(ctx context.Context, msg Message) error {
+	// Inlined, this would copy a literal Message just after its fields are stored, which stalls.
 	_, err := p.submit(ctx, &msg, &envelope{kind: wire.KindOneWay, id: msg.ID})
 	return err
 }

@@ -107,6 +107,19 @@ TEXT ·serial(SB), NOSPLIT, $0-36
 	MOVL crc+0(FP), AX
 	MOVQ p_base+8(FP), SI
 	MOVQ p_len+16(FP), CX
+	JMP  moreBlocks
+
+block:
+	CRC32Q (SI), AX
+	CRC32Q 8(SI), AX
+	CRC32Q 16(SI), AX
+	CRC32Q 24(SI), AX
+	ADDQ   $32, SI
+
+moreBlocks:
+	SUBQ $32, CX
+	JGE  block
+	ADDQ $32, CX
 	JMP  moreWords
 
 word:
