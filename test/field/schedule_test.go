@@ -241,6 +241,8 @@ func (c *correspondent) tell(peer *correspondent, seed, from, end uint64) error 
 func testMessageSchedule(t *testing.T, g ground, seed uint64) {
 	rig.NoLeaks(t)
 	g.cfg.HandshakeTimeout = time.Duration(rig.Scaled(1, 5)) * time.Second // a lost probe is waited for
+	// Where one request in 50 fails, a large message needs dozens of links to get through whole.
+	g.cfg.MaxBackoff = 20 * time.Millisecond
 	wrap := rdma.WrapDevices(verbstest.New(t, verbstest.FaultyMix(seed)).Wrap)
 	ends := []*correspondent{newCorrespondent(t, g, wrap), newCorrespondent(t, g, wrap)}
 	together(t, 2, func(i int) error { return ends[i].tell(ends[1-i], 2*seed+uint64(i), 0, 20) })
