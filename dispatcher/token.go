@@ -17,6 +17,9 @@ const (
 
 func (s *Shard) tryAcquire() bool { return s.token.CompareAndSwap(0, held) }
 
+// acquireIfFree looks first, so as not to take the word's cache line from a holder.
+func (s *Shard) acquireIfFree() bool { return s.token.Load() == 0 && s.tryAcquire() }
+
 // acquireOrAsk takes the token, or else leaves the request with its holder.
 func (s *Shard) acquireOrAsk(request uint32) bool {
 	for {

@@ -80,7 +80,7 @@ func (s *Shard) arrive(g *Signal) {
 func (s *Shard) acquireSoon(g *Signal) bool {
 	const attempts = 256
 	for range attempts {
-		if s.token.Load() == 0 && s.tryAcquire() {
+		if s.acquireIfFree() {
 			return true
 		}
 		if g.isSet() {
@@ -127,7 +127,7 @@ func (s *Shard) Expect() {
 
 // Progress makes one pass, unless another goroutine is polling.
 func (s *Shard) Progress() {
-	if s.token.Load() == 0 && s.tryAcquire() {
+	if s.acquireIfFree() {
 		s.counts.byWaiter += int64(s.pass())
 		s.release()
 	}
@@ -136,7 +136,7 @@ func (s *Shard) Progress() {
 // Attend is Progress for a goroutine that never waits, and is all but sure to be back within
 // microseconds. It takes a lease, so that peers need not wake the shard's goroutine. Expect ends that.
 func (s *Shard) Attend() {
-	if !s.dispatcher.cfg.Spin || s.token.Load() != 0 || !s.tryAcquire() {
+	if !s.dispatcher.cfg.Spin || !s.acquireIfFree() {
 		return
 	}
 	s.spareWakeups()

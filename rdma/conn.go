@@ -76,16 +76,15 @@ func (c *Conn) ReadBuffer(buffers ...*Buffer) error {
 	total := 0
 	for _, b := range buffers {
 		n, err := io.ReadFull(c.carrier, b.Bytes())
-		if total += n; err == nil {
-			continue
-		}
-		if total > 0 {
+		if total += n; err != nil && total > 0 {
 			c.Abort()
-			if err == io.EOF {
-				return io.ErrUnexpectedEOF
-			}
 		}
-		return err
+		if err == io.EOF && total > 0 {
+			return io.ErrUnexpectedEOF
+		}
+		if err != nil {
+			return err
+		}
 	}
 	return nil
 }

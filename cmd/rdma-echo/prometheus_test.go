@@ -4,7 +4,6 @@ package main
 
 import (
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -12,6 +11,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/rdmamsgr/rdmamsgr/test/rig"
 )
 
 func TestPromtoolAcceptsLiveMetrics(t *testing.T) {
@@ -34,20 +35,16 @@ func TestRealPrometheusScrapesAServer(t *testing.T) {
 	if err := os.WriteFile(dir+"/prometheus.yml", []byte(settings), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	ln, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	_ = ln.Close()
+	addr := rig.FreePort(t).String()
 	prometheus := exec.CommandContext(t.Context(), "prometheus", "--log.level=error", "--config.file="+dir+"/prometheus.yml",
-		"--storage.tsdb.path="+dir, "--web.listen-address="+ln.Addr().String())
+		"--storage.tsdb.path="+dir, "--web.listen-address="+addr)
 	prometheus.Stderr = os.Stderr
 	if err := prometheus.Start(); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = prometheus.Wait() })
 
-	base := "http://" + ln.Addr().String()
+	base := "http://" + addr
 	eventually(t, "Prometheus is ready", func() bool {
 		response, err := http.Get(base + "/-/ready")
 		return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK

@@ -81,9 +81,12 @@ func (p *Pool) share(eighths int) int { return p.budget.Limit() / 8 * eighths }
 // MayLend reports whether one stream may have so many bytes lent to its peer. A peer that does not
 // read must not be able to empty the pool.
 func (p *Pool) MayLend(bytes int) bool {
+	if bytes <= p.share(1)/2 {
+		return true
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return bytes <= p.share(1)/2 || p.held <= p.share(1)
+	return p.held <= p.share(1)
 }
 
 // Alloc waits for a buffer of size bytes. Waiters are served in order.

@@ -21,7 +21,7 @@ type puller struct {
 	pullWaits bool // guarded by the post lock
 
 	parsed    bool
-	rest      announcement // what is neither pulled nor being pulled
+	rest      announcement // what is neither pulled nor staged; a piece leaves it when it has arrived
 	pullCount int64
 	pieces    []piece // ReadBuffer's plan
 

@@ -20,15 +20,11 @@ import (
 
 const fixMTU = "give both interfaces and every switch between them the same MTU, such as: ip link set %s mtu 9000"
 
-func openStack(cfg config.Config, over config.Transport) (*rdma.Stack, error) {
-	cfg.Transport, cfg.NoSHM, cfg.Log = over, false, zerolog.Nop()
-	return rdma.Open(cfg)
-}
-
 // selfTest sends bytes from this process to itself.
 func selfTest(ctx context.Context, cfg config.Config, over config.Transport) (rdma.ConnInfo, error) {
 	cfg.TLS = nil // a certificate need not name the loopback address
-	stack, err := openStack(cfg, over)
+	cfg.Transport, cfg.NoSHM, cfg.Log = over, false, zerolog.Nop()
+	stack, err := rdma.Open(cfg)
 	if err != nil {
 		return rdma.ConnInfo{}, err
 	}
